@@ -1,0 +1,1 @@
+"""Architectures: one block for every family, and reading their weights."""
