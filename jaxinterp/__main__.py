@@ -1,0 +1,5 @@
+"""`python -m jaxinterp`."""
+
+from jaxinterp.cli import main
+
+main()

@@ -1,0 +1,149 @@
+"""The commands and their flags. Each command's module is imported only when it runs."""
+
+import importlib
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jaxinterp.cli import process
+from jaxinterp.cli.common import say
+from jaxinterp.errors import InputError
+
+app = typer.Typer(
+    help="Exact, fast activation patching, ablation and probing of language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    # Formatting help with rich would double the time that --help takes.
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _option(text: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, metavar=metavar)
+
+
+Config = Annotated[str, typer.Argument(help="A TOML file, or the name of a bundled config.")]
+Model = Annotated[str | None, _option("A hub id, a folder or 'embedded'. Overrides the config.")]
+Revision = Annotated[str | None, _option("A branch, tag or commit of the model, such as step1000.")]
+Out = Annotated[Path, _option("The folder for the results.", "DIR")]
+Dtype = Annotated[str | None, _option("float32 or bfloat16. Overrides the config.")]
+Mesh = Annotated[str | None, _option("Such as data=2,model=2. By default all devices share work.")]
+
+
+def _run(command: str, config: str, **flags: Any) -> None:
+    importlib.import_module(f"{__name__}.{command}").run(config, **flags)
+
+
+@app.command()
+def sweep(
+    config: Config = "gpt2-heads",
+    model: Model = None,
+    revision: Revision = None,
+    out: Out = Path("runs/sweep"),
+    dtype: Dtype = None,
+    mesh: Mesh = None,
+    shard: Annotated[str | None, _option("Do part I of N, counted from 0.", "I/N")] = None,
+    memory: Annotated[str | None, _option("Working memory per device, such as 4GB.")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the cost and stop. No weight is fetched.")
+    ] = False,
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Join the other hosts of a TPU pod or SLURM job.")
+    ] = False,
+    coordinator: Annotated[str | None, _option("The address of process 0.", "HOST:PORT")] = None,
+    processes: Annotated[int | None, _option("How many processes take part.")] = None,
+    process_id: Annotated[int | None, _option("This process's number, from 0.")] = None,
+) -> None:
+    """Patch or ablate each head, layer, position or neuron in turn."""
+    _run(
+        "sweep",
+        config,
+        model=model,
+        revision=revision,
+        out=out,
+        dtype=dtype,
+        mesh=mesh,
+        shard=shard,
+        memory=memory,
+        dry_run=dry_run,
+        distributed=distributed,
+        coordinator=coordinator,
+        processes=processes,
+        process_id=process_id,
+    )
+
+
+@app.command("eval")
+def evaluate(
+    config: Config = "embedded",
+    model: Model = None,
+    revision: Revision = None,
+    out: Out = Path("runs/eval"),
+    dtype: Dtype = None,
+    mesh: Mesh = None,
+) -> None:
+    """Generate answers to tasks and grade them exactly."""
+    _run("eval", config, model=model, revision=revision, out=out, dtype=dtype, mesh=mesh)
+
+
+@app.command()
+def study(
+    config: Config = "embedded",
+    model: Model = None,
+    revision: Revision = None,
+    out: Out = Path("runs/study"),
+    mesh: Mesh = None,
+) -> None:
+    """Run the analysis of "Arithmetic Without Algorithms" and write a report."""
+    _run("study", config, model=model, revision=revision, out=out, mesh=mesh)
+
+
+@app.command()
+def checkpoints(
+    config: Config = "embedded",
+    model: Model = None,
+    out: Out = Path("runs/checkpoints"),
+    delete_downloads: Annotated[
+        bool, typer.Option("--delete-downloads", help="Delete each download once it is used.")
+    ] = False,
+    mesh: Mesh = None,
+) -> None:
+    """Repeat an analysis over a model's training checkpoints."""
+    _run("checkpoints", config, model=model, out=out, delete_downloads=delete_downloads, mesh=mesh)
+
+
+@app.command()
+def train(
+    config: Config = "embedded",
+    out: Out = Path("runs/train"),
+    seed: Annotated[int | None, _option("Overrides the config's seed.")] = None,
+    model: Annotated[str | None, _option("A folder with a model to start from.")] = None,
+) -> None:
+    """Train a small Llama on arithmetic and save its checkpoints."""
+    _run("train", config, out=out, seed=seed, model=model)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    say(f"Warning: {message}", file=sys.stderr)
+
+
+def main() -> None:
+    """Exit with 0 when done, 2 on a mistake in the input and 130 on Ctrl-C."""
+    process.keep_freed_memory()
+    process.cache_compiled_code()
+    # transformers would otherwise announce that torch, which nothing here needs, is missing.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    warnings.showwarning = _show_warning
+    try:
+        app(prog_name="jaxinterp")
+    except (InputError, OSError) as error:
+        say(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""Reading what people save, and writing results without damaging earlier ones."""

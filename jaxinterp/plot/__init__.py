@@ -1,0 +1,6 @@
+"""Figures of results. Each function returns a matplotlib Figure and opens no window."""
+
+from jaxinterp.plot.heat import heatmap
+from jaxinterp.plot.heat import plain as plain
+
+__all__ = ["heatmap"]
