@@ -1,0 +1,349 @@
+"""A sweep's results on disk: resumable, shared by several jobs, and readable by plain xarray.
+
+Each writer drops finished tiles into the journal folder as small checksummed files, which needs no
+lock. Now and then one takes the lock, folds the journal into the Zarr arrays and deletes the files
+that it folded. Folding twice changes nothing, so a process may die at any point.
+"""
+
+import contextlib
+import functools
+import io
+import json
+import os
+import platform
+import re
+import time
+import uuid
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+import numpy as np
+import xarray as xr
+
+from jaxinterp.errors import InputError
+from jaxinterp.sweeps.layout import Table, Variable, read_sealed, replace, seal, to_json
+from jaxinterp.sweeps.manifest import digest
+
+FORMAT = "jaxinterp-sweep"
+FORMAT_VERSION = 1
+JOURNAL = "_journal"
+FLUSH_SECONDS = 0.5
+FOLD_SECONDS = 30.0
+# On a slow disk both periods stretch, so that each job takes at most this share of the time.
+TIME_SHARE = 0.015
+
+_CELLS, _BASELINE = 0, 1
+_RESERVED = ("result", "done", "baseline", "baseline_noise", "baseline_done", JOURNAL)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a store holds. Entries that are not done are NaN, and a done one may be NaN too."""
+
+    values: np.ndarray  # cell, prompt
+    done: np.ndarray  # cell, prompt
+    baseline: np.ndarray  # prompt
+    noise: np.ndarray  # prompt
+    baseline_done: np.ndarray  # prompt
+
+
+class Store:
+    """The folder at `path`, made if need be, for the sweep that `manifest` describes.
+
+    `template` gives the result's axes, coordinates and dtype; its last axis is `prompt`, and cells
+    are numbered in C order over the others. The first value stored for an entry is the one kept.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        manifest: Mapping[str, Any],
+        template: xr.DataArray,
+        *,
+        shard: tuple[int, int] | None = None,
+    ) -> None:
+        self.path = Path(path).expanduser()
+        self._journal = self.path / JOURNAL
+        self._scratch = self._journal / "scratch"  # used only under the lock
+        self._writer = "all" if shard is None else f"{shard[0]}of{shard[1]}"
+        self._coords = _coordinates(template)
+        dims, shape, dtype = tuple(map(str, template.dims)), template.shape, template.dtype
+        flag = np.dtype(bool)
+        self._result = Variable("result", dims, shape, dtype)
+        self._done = Variable("done", dims, shape, flag)
+        self._baseline = [
+            Variable(name, dims[-1:], shape[-1:], kind)
+            for name, kind in (
+                ("baseline", dtype),
+                ("baseline_noise", dtype),
+                ("baseline_done", flag),
+            )
+        ]
+        axes = {
+            "shape": [f"{dim}={size}" for dim, size in zip(dims, shape, strict=True)],
+            "coordinates": digest([self._coords[d][1].tolist() for d in dims if d in self._coords]),
+            "result_dtype": dtype.str,
+        }
+        self._manifest = json.loads(to_json({**manifest, **axes}))
+        self._tiles: list[tuple[int, range, np.ndarray, np.ndarray]] = []
+        self._unfolded = False
+        self._flush_at = 0.0
+        self._fold_at = time.monotonic() + FOLD_SECONDS
+        self._stored_attrs()  # refuses before anything is written
+        try:
+            self._journal.mkdir(parents=True, exist_ok=True)
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise InputError(
+                f"The store {self.path} cannot be made: {error.strerror}. Choose another path."
+            ) from error
+        except OSError as error:
+            raise self._failure(error) from error
+        self._fold()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # A failure to tidy up must not hide the error that ended the sweep.
+        with contextlib.nullcontext() if error is None else contextlib.suppress(OSError):
+            self._flush()
+            if self._unfolded:
+                self._fold()
+
+    def read(self) -> Progress:
+        """Everything stored so far, by any writer."""
+        self._flush()
+        return self._fold()
+
+    def write(self, cells: np.ndarray, prompts: slice, values: np.ndarray) -> None:
+        """Keep one tile, `values[cell, prompt]`. It reaches the disk with the next flush."""
+        self._buffer(_CELLS, cells, prompts, values)
+        if (start := time.monotonic()) < self._flush_at:
+            return
+        self._flush()
+        flushed = time.monotonic()
+        self._flush_at = flushed + max(FLUSH_SECONDS, (flushed - start) / TIME_SHARE)
+        if flushed >= self._fold_at:
+            self._fold()
+            folded = time.monotonic()
+            self._fold_at = folded + max(FOLD_SECONDS, (folded - flushed) / TIME_SHARE)
+
+    def write_baseline(self, prompts: slice, baseline: np.ndarray, noise: np.ndarray) -> None:
+        self._buffer(_BASELINE, np.arange(2), prompts, np.stack([baseline, noise]))
+
+    def finish(self, attrs: Mapping[str, Any]) -> Progress:
+        """Merge all writers' work and record `attrs`. Complete only if nothing is left to do."""
+        self._flush()
+        return self._fold(attrs)
+
+    def _buffer(self, kind: int, rows: np.ndarray, prompts: slice, values: np.ndarray) -> None:
+        span = range(self._result.shape[-1])[prompts]
+        rows, values = np.array(rows, np.int64), np.array(values, self._result.dtype)
+        if values.shape != (len(rows), len(span)) or span.step != 1:
+            raise ValueError(f"A tile of shape {values.shape} is not {len(rows)} cells by {span}.")
+        self._tiles.append((kind, span, rows, values))
+
+    def _flush(self) -> None:
+        if not self._tiles:
+            return
+        kinds, spans, rows, values = zip(*self._tiles, strict=True)
+        heads = [
+            (kind, span.start, span.start + len(span), len(some))
+            for kind, span, some in zip(kinds, spans, rows, strict=True)
+        ]
+        data = io.BytesIO()
+        for array in (np.array(heads), np.concatenate(rows), np.concatenate(values, axis=None)):
+            np.save(data, array)
+        # Names sort by time, so that the first value written is the first folded.
+        path = self._journal / f"{time.time_ns():020d}-{self._writer}-{uuid.uuid4().hex}.tiles"
+        try:
+            replace(path, seal(data.getvalue()), path.with_suffix(".part"))
+        except OSError as error:
+            raise self._failure(error) from error
+        self._unfolded = True
+        self._tiles.clear()
+
+    def _fold(self, final: Mapping[str, Any] | None = None) -> Progress:
+        try:
+            with filelock.FileLock(self._journal / "lock"):
+                progress = self._fold_locked(final)
+        except OSError as error:
+            raise self._failure(error) from error
+        self._unfolded = False
+        return progress
+
+    def _fold_locked(self, final: Mapping[str, Any] | None) -> Progress:
+        attrs = self._stored_attrs()
+        made = (self.path / ".zgroup").exists()  # the last file of a new store
+        cells = Table(self.path, self._scratch, [self._result], self._done)
+        prompts = Table(self.path, self._scratch, self._baseline[:-1], self._baseline[-1])
+        damaged = len(cells.damaged) + len(prompts.damaged)
+        if damaged:
+            attrs["complete"] = False
+            self._put(".zattrs", to_json(attrs).encode())  # claims a new folder for this sweep
+            if made:
+                self._describe(attrs)
+            cells.clear_damaged()
+            prompts.clear_damaged()
+        values, done = (a.reshape(-1, a.shape[-1]) for a in (cells.columns[0], cells.done))
+        progress = Progress(values, done, prompts.columns[0], prompts.columns[1], prompts.done)
+        files = sorted(self._journal.glob("*.tiles"))
+        lost = damaged * made + sum(not _replay(file, progress) for file in files)
+        prompts.save()
+        cells.save()
+        if final is not None:
+            whole = bool(done.all() and prompts.done.all())
+            attrs = {**attrs, **final, **self._identity(attrs), "complete": whole}
+        self._describe(attrs)
+        for file in files:
+            file.unlink()
+        if lost:
+            warnings.warn(
+                f"The store {self.path} had {lost} damaged or missing file(s). "
+                "The cells in them count as not done, and are computed again.",
+                stacklevel=2,
+            )
+        return progress
+
+    def _describe(self, attrs: Mapping[str, Any]) -> None:
+        """Bring the coordinates and the metadata up to date, which also mends them."""
+        others = [self._done, *self._baseline, *(variable for variable, _ in self._coords.values())]
+        for variable, data in self._coords.values():
+            for key, region in variable.chunks():
+                self._put(f"{variable.name}/{key}", variable.encode(data[region]))
+        documents: dict[str, Any] = {".zattrs": attrs}
+        for variable in others:
+            documents |= variable.metadata({})
+        coordinates = " ".join(v.name for v in others if v.name not in self._result.dims)
+        documents |= self._result.metadata({**attrs, "coordinates": coordinates})
+        group = {"zarr_format": 2}
+        index = {"zarr_consolidated_format": 1, "metadata": {**documents, ".zgroup": group}}
+        # As a group, the journal is passed over without a warning by readers that list the folder.
+        documents |= {f"{JOURNAL}/.zgroup": group, ".zmetadata": index, ".zgroup": group}
+        for name, document in documents.items():
+            self._put(name, to_json(document).encode())
+
+    def _put(self, name: str, data: bytes) -> None:
+        path = self.path / name
+        if not path.exists() or path.read_bytes() != data:
+            replace(path, data, self._scratch)
+
+    def _identity(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        # JSON text, since netCDF cannot hold nested attributes.
+        versions = json.loads(attrs.get("versions", "[]"))
+        return {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "manifest": to_json(self._manifest),
+            "versions": to_json(versions if _versions() in versions else [*versions, _versions()]),
+        }
+
+    def _stored_attrs(self) -> dict[str, Any]:
+        """The store's attributes, or a new store's. Refuses a folder that is not this sweep's."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(
+                f"The store {self.path} is a file. Give a folder that is new or empty."
+            )
+        # Listed before the attributes are read: a job that is making the store writes those first.
+        used = self.path.exists() and any(p.name != JOURNAL for p in self.path.iterdir())
+        attrs = next(_copies_of_attrs(self.path), None)
+        if attrs is None and used:
+            raise InputError(
+                f"{self.path} holds other files and is not a sweep's store. "
+                "Give a folder that is new or empty."
+            )
+        if attrs is None:
+            return {**self._identity({}), "complete": False}
+        if attrs["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"The store {self.path} has format version {attrs['format_version']}, and this "
+                f"jaxinterp reads up to {FORMAT_VERSION}. Upgrade jaxinterp."
+            )
+        stored = json.loads(attrs["manifest"])
+        differences = [
+            f"{key} ({_brief(stored.get(key))} there, {_brief(self._manifest.get(key))} here)"
+            for key in sorted({*stored, *self._manifest})
+            if to_json(stored.get(key)) != to_json(self._manifest.get(key))
+        ]
+        if differences:
+            raise InputError(
+                f"The store {self.path} was made with other settings: {'; '.join(differences)}. "
+                "It is unchanged. Use the same settings to resume it, or give another path."
+            )
+        return attrs | self._identity(attrs)
+
+    def _failure(self, error: OSError) -> OSError:
+        return OSError(
+            error.errno,
+            f"Could not write to the store {self.path}: {error.strerror or error}. What it held "
+            "is safe. Remove the cause and run the same sweep again to resume.",
+        )
+
+
+def _replay(file: Path, progress: Progress) -> bool:
+    """Enter a journal file's tiles where nothing is done yet. False if the file is damaged."""
+    if (data := read_sealed(file)) is None:
+        return False
+    stream = io.BytesIO(data)
+    heads, rows, values = (np.load(stream) for _ in range(3))
+    for kind, start, stop, count in heads:
+        size, span = count * (stop - start), slice(start, stop)
+        cells, tile = rows[:count], values[:size].reshape(count, stop - start)
+        rows, values = rows[count:], values[size:]
+        if kind == _CELLS:
+            done = progress.done[cells, span]
+            progress.values[cells, span] = np.where(done, progress.values[cells, span], tile)
+            progress.done[cells, span] = True
+        else:
+            for array, row in zip((progress.baseline, progress.noise), tile, strict=True):
+                np.copyto(array[span], row, where=~progress.baseline_done[span])
+            progress.baseline_done[span] = True
+    return True
+
+
+def _copies_of_attrs(path: Path) -> Iterator[dict[str, Any]]:
+    """The root's attributes, then their copy in the consolidated metadata, if they are sound."""
+    for name in (".zattrs", ".zmetadata"):
+        try:
+            attrs = json.loads((path / name).read_bytes())
+            attrs = attrs if name == ".zattrs" else attrs["metadata"][".zattrs"]
+            sound = attrs["format"] == FORMAT and isinstance(attrs["format_version"], int)
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            continue
+        if sound:
+            yield attrs
+
+
+def _coordinates(template: xr.DataArray) -> dict[str, tuple[Variable, np.ndarray]]:
+    for name in map(str, (*template.dims, *template.coords)):
+        if name in _RESERVED or not re.fullmatch(r"\w[\w .-]*", name):
+            raise InputError(
+                f"A stored sweep cannot have an axis named {name!r}. Use letters, digits and "
+                f"underscores, and none of {', '.join(_RESERVED)}."
+            )
+    coords = {}
+    for key, coord in template.coords.items():
+        name, data = str(key), coord.values
+        if data.dtype.kind not in "biuf":
+            data = np.array([str(label) for label in data.flat]).reshape(data.shape)
+        coords[name] = Variable(name, tuple(map(str, coord.dims)), data.shape, data.dtype), data
+    return coords
+
+
+def _brief(value: Any) -> str:
+    text = value if isinstance(value, str) else to_json(value)
+    return text if len(text) <= 120 else f"{text[:117]}..."
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in ("jaxinterp", "jax", "jaxlib", "numpy", "transformers"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
