@@ -1,6 +1,7 @@
 """Figures of results. Each function returns a matplotlib Figure and opens no window."""
 
+from jaxinterp.plot.attention import attention
 from jaxinterp.plot.heat import heatmap
 from jaxinterp.plot.heat import plain as plain
 
-__all__ = ["heatmap"]
+__all__ = ["attention", "heatmap"]

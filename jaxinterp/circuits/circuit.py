@@ -1,0 +1,226 @@
+"""A circuit of heads, MLPs and neurons, as a value that can be compared, saved and loaded."""
+
+import json
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxinterp.errors import InputError
+from jaxinterp.files.output import write_atomic
+from jaxinterp.selections import Selection, at
+
+FORMAT, VERSION = "jaxinterp.circuit", 1
+
+Position = int | str | None  # None is every position
+Place = tuple[int, Position]  # a layer, and a position in it
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Circuit:
+    """The heads, MLPs and neurons to keep. The rest of what it ranges over is ablated.
+
+        Circuit(heads=[(9, 9), (9, 6, -1)], mlps=range(12), neurons={(11, -1): [7, 19]})
+
+    `heads` holds `(layer, head)` or `(layer, head, position)`, and `mlps` holds `layer` or
+    `(layer, position)`. A position is an index or a name that the prompts define. Leave `heads`
+    or `mlps` out and the circuit does not range over them, so all run as usual; an empty list
+    keeps none. `neurons` maps `layer` or `(layer, position)` to the only neurons kept there,
+    whatever `mlps` says.
+
+    Heads are ablated at the site `z`, and MLPs and neurons at `mlp_post`.
+    """
+
+    heads: tuple[tuple[int, int, Position], ...] | None
+    mlps: tuple[Place, ...] | None
+    neurons: tuple[tuple[Place, tuple[int, ...]], ...]
+
+    def __init__(
+        self,
+        *,
+        heads: Iterable[Any] | None = None,
+        mlps: Iterable[Any] | None = None,
+        neurons: Mapping[Any, Iterable[int]] | Iterable[Any] = (),
+    ) -> None:
+        kept: dict[Place, set[int]] = defaultdict(set)
+        for key, indices in _pairs(neurons):
+            place = _entry(key, "layer")
+            kept[place].update(_index(i, "neuron") for i in _listed(indices, f"neurons[{key!r}]"))
+        if heads is None and mlps is None and not kept:
+            raise InputError("A circuit needs heads=, mlps= or neurons=. Use [] to keep none.")
+        thinned = tuple((place, tuple(sorted(kept[place]))) for place in sorted(kept, key=_order))
+        object.__setattr__(self, "heads", _entries(heads, "heads", "layer", "head"))
+        object.__setattr__(self, "mlps", _entries(mlps, "mlps", "layer"))
+        object.__setattr__(self, "neurons", thinned)
+
+    @property
+    def scope(self) -> Selection:
+        """Everything that the circuit ranges over: its `selection` and its `complement`."""
+        parts = [at("z")] if self.heads is not None else []
+        if self.mlps is not None:
+            parts.append(at("mlp_post"))
+        elif self.neurons:
+            parts.append(self._thinned())
+        return _union(parts)
+
+    @property
+    def selection(self) -> Selection:
+        """What the circuit keeps."""
+        parts = []
+        if self.heads is not None:
+            by_place = defaultdict(list)
+            for layer, head, position in self.heads:
+                by_place[layer, position].append(head)
+            parts.append(_indexed("z", "head", by_place.items()))
+        if self.mlps is not None:
+            whole = _places(self.mlps)
+            parts.append(whole & ~self._thinned() if self.neurons else whole)
+        if self.neurons:
+            parts.append(_indexed("mlp_post", "neuron", self.neurons))
+        return _union(parts)
+
+    @property
+    def complement(self) -> Selection:
+        """What is ablated: `model.run(prompts, ji.zero(circuit.complement))` runs the circuit."""
+        return self.scope & ~self.selection
+
+    def emptied(self) -> "Circuit":
+        """The circuit that ranges over the same parts and keeps none of them."""
+        return Circuit(
+            heads=None if self.heads is None else [],
+            mlps=None if self.mlps is None else [],
+            neurons={place: [] for place, _ in self.neurons if self.mlps is None},
+        )
+
+    def save(self, path: str | Path) -> None:
+        """Write the circuit as JSON."""
+        fields = {
+            "format": FORMAT,
+            "version": VERSION,
+            "heads": self.heads,
+            "mlps": self.mlps,
+            "neurons": self.neurons,
+        }
+        lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in fields.items())
+        write_atomic(Path(path), f"{{\n{lines}\n}}\n")
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Circuit":
+        """Read a circuit that `save` wrote."""
+        try:
+            fields = json.loads(Path(path).read_bytes())
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not JSON ({error}). Save the circuit again.") from None
+        if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+            raise InputError(f"{path} is not a circuit. Give a file that Circuit.save wrote.")
+        if fields.get("version") != VERSION:
+            raise InputError(
+                f"{path} has format version {fields.get('version')!r}, and this jaxinterp reads "
+                f"version {VERSION}. Upgrade jaxinterp."
+            )
+        try:
+            return cls(heads=fields["heads"], mlps=fields["mlps"], neurons=fields["neurons"])
+        except KeyError as error:
+            raise InputError(f"{path} lacks the key {error}. Save the circuit again.") from None
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    def __repr__(self) -> str:
+        def brief(entry: tuple[Any, ...]) -> Any:
+            entry = entry[:-1] if entry[-1] is None else entry
+            return entry[0] if len(entry) == 1 else entry
+
+        def some(items: Sequence[Any], most: int) -> str:
+            rest = f", ... {len(items) - most} more" if len(items) > most else ""
+            return ", ".join(map(str, items[:most])) + rest
+
+        parts = [
+            f"{name}=[{some([brief(entry) for entry in entries], 32)}]"
+            for name, entries in (("heads", self.heads), ("mlps", self.mlps))
+            if entries is not None
+        ]
+        if self.neurons:
+            places = [f"{brief(place)}: [{some(kept, 6)}]" for place, kept in self.neurons]
+            parts.append(f"neurons={{{some(places, 32)}}}")
+        return f"Circuit({', '.join(parts)})"
+
+    def _thinned(self) -> Selection:
+        return _places([place for place, _ in self.neurons])
+
+
+def _places(places: Iterable[Place]) -> Selection:
+    layers = defaultdict(list)
+    for layer, position in places:
+        layers[position].append(layer)
+    parts = [at("mlp_post", layer=some, position=position) for position, some in layers.items()]
+    return _union(parts) if parts else ~at("mlp_post")
+
+
+def _indexed(site: str, axis: str, kept: Iterable[tuple[Place, Sequence[int]]]) -> Selection:
+    parts = []
+    for (layer, position), indices in kept:
+        if indices:
+            chosen: dict[str, Any] = {axis: list(indices)}
+            parts.append(at(site, layer=layer, position=position, **chosen))
+    return _union(parts) if parts else ~at(site)
+
+
+def _union(parts: Sequence[Selection]) -> Selection:
+    return reduce(operator.or_, parts)
+
+
+def _pairs(neurons: Any) -> list[Any]:
+    pairs = list(neurons.items()) if isinstance(neurons, Mapping) else _listed(neurons, "neurons")
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InputError(f"neurons holds {pair!r}. Give a dict such as {{layer: [7, 19]}}.")
+    return pairs
+
+
+def _listed(values: Any, what: str) -> list[Any]:
+    if hasattr(values, "__array__"):
+        values = np.asarray(values).tolist()
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        raise InputError(f"{what} is {values!r}, which is not a list. Give a list.")
+    return list(values)
+
+
+def _entries(values: Iterable[Any] | None, what: str, *axes: str) -> tuple[Any, ...] | None:
+    if values is None:
+        return None
+    return tuple(sorted({_entry(value, *axes) for value in _listed(values, what)}, key=_order))
+
+
+def _entry(value: Any, *axes: str) -> tuple[Any, ...]:
+    """One index per axis, then a position."""
+    items = list(value) if isinstance(value, tuple | list | np.ndarray) else [value]
+    if len(items) == len(axes):
+        items.append(None)
+    if len(items) != len(axes) + 1:
+        names = ", ".join(axes)
+        raise InputError(f"A circuit cannot hold {value!r}. Give ({names}) or ({names}, position).")
+    position = items.pop()
+    if position is not None and not isinstance(position, str):
+        position = _index(position, "position")
+    return (*map(_index, items, axes), position)
+
+
+def _index(value: Any, axis: str) -> int:
+    try:
+        index = operator.index(value)
+    except TypeError:
+        index = None
+    if index is None or isinstance(value, bool) or (index < 0 and axis != "position"):
+        raise InputError(f"A circuit cannot hold the {axis} {value!r}. Give an integer from 0 up.")
+    return index
+
+
+def _order(entry: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*entry[:-1], type(entry[-1]).__name__, entry[-1])

@@ -1,0 +1,100 @@
+"""How much of a model's behaviour survives when all but a circuit is ablated."""
+
+import operator
+import warnings
+from collections.abc import Hashable, Mapping
+from functools import reduce
+from typing import Any, Literal
+
+import xarray as xr
+
+from jaxinterp import edits, metrics
+from jaxinterp.circuits.circuit import Circuit
+from jaxinterp.errors import InputError, suggest
+from jaxinterp.model import Model
+from jaxinterp.selections import Selection
+from jaxinterp.sweeps.api import sweep
+
+
+def faithfulness(
+    model: Model,
+    prompts: Any,
+    circuits: Circuit | Mapping[Any, Circuit],
+    *,
+    answers: Any = None,
+    metric: Any = None,
+    ablation: Literal["mean", "zero", "resample"] = "mean",
+    reference: Any = None,
+    progress: bool | None = None,
+) -> xr.Dataset:
+    """`(circuit - nothing) / (model - nothing)`, each term a metric averaged over the prompts.
+
+    Give `answers` to use `normalized_logit(answers)`, or any `metric`. Mean ablation takes its
+    means from `reference`: prompts, or what `model.record_mean` gave for `z` and `mlp_post`.
+    Resample ablation patches from `reference`: one source prompt per prompt.
+
+    The result holds `faithfulness` and, per prompt, the three terms: `circuit`, `model` and
+    `nothing`, for which all that the circuit ranges over is ablated. A dict of circuits runs as
+    one sweep and adds the axis `k`, labelled by its keys.
+    """
+    if (answers is None) == (metric is None):
+        raise InputError("Faithfulness needs one thing to measure. Give answers= or metric=.")
+    by_label: dict[Hashable, Any] = (
+        dict(circuits) if isinstance(circuits, Mapping) else {0: circuits}
+    )
+    given = list(by_label.values())
+    if not given or not all(isinstance(circuit, Circuit) for circuit in given):
+        raise InputError(f"circuits is {circuits!r:.80}. Give a Circuit or a dict of them.")
+    empties = [circuit.emptied() for circuit in given]
+    cells = {circuit: cell for cell, circuit in enumerate(dict.fromkeys(given + empties))}
+    scope = reduce(operator.or_, (empty.scope for empty in dict.fromkeys(empties)))
+    swept = sweep(
+        model,
+        prompts,
+        _ablation(ablation, scope, reference),
+        over={"k": {cell: circuit.complement for circuit, cell in cells.items()}},
+        metric=metrics.normalized_logit(answers) if metric is None else metric,
+        progress=progress,
+    )
+    values = swept.transpose("k", "prompt").values
+    result = xr.Dataset(
+        {
+            "circuit": (("k", "prompt"), values[[cells[circuit] for circuit in given]]),
+            "model": ("prompt", swept["baseline"].values),
+            "nothing": (("k", "prompt"), values[[cells[empty] for empty in empties]]),
+        },
+        coords={"k": list(by_label), "prompt": swept["prompt"].values},
+        attrs={"metric": swept.attrs["metric"], "ablation": ablation},
+    )
+    means = result.astype("float64").mean("prompt", skipna=False)
+    span = means["model"] - means["nothing"]
+    # Averages of float32 values that differ by less than this differ by rounding alone.
+    flat = abs(span) <= 1e-5 * (abs(means["model"]) + abs(means["nothing"]))
+    if flat.any():
+        warnings.warn(
+            "Ablating all that a circuit ranges over leaves the metric as it was, so its "
+            "faithfulness is NaN. Check that the reference differs from the prompts.",
+            stacklevel=2,
+        )
+    result["faithfulness"] = (means["circuit"] - means["nothing"]) / span.where(~flat)
+    result = result[["faithfulness", "circuit", "model", "nothing"]]
+    return result if isinstance(circuits, Mapping) else result.isel(k=0, drop=True)
+
+
+def _ablation(kind: str, where: Selection, reference: Any) -> edits.Edit:
+    if kind not in ("mean", "zero", "resample"):
+        raise InputError(
+            f"Unknown ablation {kind!r}. {suggest(kind, ['mean', 'zero', 'resample'])}"
+        )
+    if kind == "zero":
+        if reference is not None:
+            raise InputError("Zero ablation uses no reference. Leave reference= out.")
+        return edits.zero(where)
+    if reference is None:
+        raise InputError(
+            f"ablation={kind!r} needs values to put in. Give reference= prompts, or use "
+            "ablation='zero'."
+        )
+    if kind == "mean":
+        return edits.mean(where, reference=reference)
+    return edits.patch(where, source=reference)

@@ -1,0 +1,215 @@
+"""Seeded prompt sets for well-studied behaviours, each with source prompts and a metric."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinterp import metrics
+from jaxinterp.arrays import NamedArray, named
+from jaxinterp.errors import InputError, suggest
+from jaxinterp.model import Model
+from jaxinterp.prompts import Prompts
+
+__all__ = ["Task", "greater_than", "indirect_object", "induction"]
+
+_NAMES = """
+    Aaron Adam Alan Alex Alice Amy Andrew Anna Ben Brian Carl Charles Chris Claire Daniel David
+    Edward Emily Emma Eric Frank George Hannah Harry Helen Henry Jack James Jane Jason Jennifer
+    Jessica John Joseph Julia Kate Kevin Laura Linda Lisa Lucy Luke Maria Mark Martin Mary Matthew
+    Michael Nancy Nicole Paul Peter Rachel Richard Robert Ruth Ryan Sam Sarah Scott Simon Steven
+    Susan Thomas Tom William
+"""
+_PLACES = "store market school office garden station library beach park museum hotel cafe"
+_THINGS = "book drink ring ball letter ticket gift key bag snack pen flower"
+# A and B are the two people, and C is the one who acts.
+_SENTENCES = (
+    "When {A} and {B} got to the {place}, {C} gave a {thing} to",
+    "Then, {A} and {B} walked to the {place}. {C} gave a {thing} to",
+    "After {A} and {B} left the {place}, {C} handed a {thing} to",
+    "While {A} and {B} were waiting at the {place}, {C} passed a {thing} to",
+    "Yesterday {A} and {B} spent the whole morning at the {place}. {C} gave a {thing} to",
+    "When {A} and {B} saw a {thing} at the {place}, {C} offered to give it to",
+    "Later, {A} and {B} had a long talk at the {place}, and then {C} said to",
+    "Once {A} and {B} were back from the {place}, {C} decided to give a {thing} to",
+)
+_EVENTS = """
+    alliance campaign conflict construction crisis dispute drought dynasty empire expedition famine
+    feud friendship journey marriage migration occupation partnership peace plague project rebellion
+    reign revolt rivalry rule siege struggle treaty trial truce voyage war work
+"""
+
+
+@dataclass(frozen=True)
+class Task:
+    """Base prompts, source prompts that line up with them token for token, and their metric."""
+
+    prompts: Prompts
+    source: Prompts
+    metric: Any
+    answers: list[Any]
+    distractors: list[Any]
+
+    def __repr__(self) -> str:
+        return (
+            f"Task of {len(self.prompts)} prompts, positions {', '.join(self.prompts.positions)}\n"
+            f"  prompts[0]: {self.prompts.items[0]!r}\n  source[0]:  {self.source.items[0]!r}\n"
+            f"  answers[0]: {self.answers[0]!r}, distractors[0]: {self.distractors[0]!r}"
+        )
+
+
+def indirect_object(
+    model: Model,
+    n: int = 100,
+    *,
+    source: Literal["abc", "swap"] = "abc",
+    bos: bool | None = None,
+    seed: int = 0,
+) -> Task:
+    """ "When Mary and John got to the store, John gave a book to" -> " Mary" (Wang et al. 2022).
+
+    The indirect object comes first in even prompts (ABBA) and second in odd ones (BABA). The
+    positions are `IO`, `S1`, `S2` and `end`. An "abc" source has three unrelated names; a "swap"
+    source has the other person act. The metric is the logit of IO minus that of S.
+    """
+    if source not in ("abc", "swap"):
+        raise InputError(f"Unknown source {source!r}. {suggest(source, ['abc', 'swap'])}")
+    rng = _generator(n, seed)
+    names = _single_tokens(model, _NAMES.split(), "names", least=5)
+    places, things = _PLACES.split(), _THINGS.split()
+    texts, sources, answers, distractors, before = [], [], [], [], []
+    for index in range(n):
+        io, s, *others = rng.choice(names, 5, replace=False).tolist()
+        sentence = _SENTENCES[index // 2 % len(_SENTENCES)]
+        a, b = (s, io) if index % 2 else (io, s)
+        words = {"place": rng.choice(places), "thing": rng.choice(things), "A": a, "B": b, "C": s}
+        changed = dict(zip("ABC", others, strict=True)) if source == "abc" else {"C": io}
+        texts.append(sentence.format(**words))
+        sources.append(sentence.format(**words | changed))
+        answers.append(f" {io}")
+        distractors.append(f" {s}")
+        for slot in ("{B}", "{A}", "{C}") if index % 2 else ("{A}", "{B}", "{C}"):
+            before.append((sentence.partition(slot)[0] + slot).format(**words))
+    positions = _positions(model, before, ("IO", "S1", "S2"), bos)
+    return Task(
+        Prompts(texts, positions=positions, bos=bos),
+        Prompts(sources, positions=positions, bos=bos),
+        metrics.logit_diff(answers, distractors),
+        answers,
+        distractors,
+    )
+
+
+def greater_than(model: Model, n: int = 100, *, bos: bool | None = None, seed: int = 0) -> Task:
+    """ "The war lasted from the year 1732 to the year 17" -> 33 to 99 (Hanna et al. 2023).
+
+    Start years end in 02 to 98, evenly, and the source's ends in 01. The positions are `XX1` (the
+    century), `YY` and `end`. The metric is the probability of the later two-digit endings minus
+    that of the others. The answer is the next year's ending, and the distractor the one before.
+    """
+    rng = _generator(n, seed)
+    events = _single_tokens(model, _EVENTS.split(), "nouns", least=1)
+    endings = [_encode(model, f"{year:02d}") for year in range(100)]
+
+    def splits(century: int, year: int) -> bool:
+        start = _encode(model, f"year {century}")
+        whole = _encode(model, f"year {century}{year:02d}")
+        return len(endings[year]) == 1 and whole == start + endings[year]
+
+    # Frequent years are tokens of their own, so each ending has its own usable centuries.
+    usable = [century for century in range(11, 18) if splits(century, 1)]
+    centuries = {year: [c for c in usable if splits(c, year)] for year in range(2, 99)}
+    if not all(centuries.values()) or any(len(ending) != 1 for ending in endings):
+        raise InputError(
+            "This tokenizer does not split a year into its century and one token for its last two "
+            "digits, which the greater-than task needs. Use a model with GPT-2's tokenizer."
+        )
+    years = np.resize(rng.permutation(list(centuries)), n)
+    texts, sources, before = [], [], []
+    for year in years:
+        century = rng.choice(centuries[year])
+        opening = f"The {rng.choice(events)} lasted from the year {century}"
+        texts.append(f"{opening}{year:02d} to the year {century}")
+        sources.append(f"{opening}01 to the year {century}")
+        before += [opening, f"{opening}{year:02d}"]
+    positions = _positions(model, before, ("XX1", "YY"), bos)
+    columns = np.ravel(endings)
+    signs = np.where(np.arange(100) > years[:, None], 1, -1).astype(np.float32)
+
+    def probability_difference(logits: NamedArray) -> NamedArray:
+        probabilities = jax.nn.softmax(logits.unwrap("prompt", "vocab"))
+        return named(jnp.sum(probabilities[:, columns] * signs, -1), "prompt")
+
+    return Task(
+        Prompts(texts, positions=positions, bos=bos),
+        Prompts(sources, positions=positions, bos=bos),
+        metrics.next_token(probability_difference),
+        columns[years + 1].tolist(),
+        columns[years - 1].tolist(),
+    )
+
+
+def induction(model: Model, n: int = 100, *, length: int = 24, seed: int = 0) -> Task:
+    """A run of `length` distinct random tokens, then the same run but for its last: the answer.
+
+    In the source the first run ends in the distractor instead. The positions are `match` (the
+    first occurrence of the last token), `answer` and `end`. The metric is the logit difference.
+    Prompts are token ids, and start with BOS if the tokenizer has one.
+    """
+    rng = _generator(n, seed)
+    pool, start = np.arange(model.spec.vocab), []
+    if (tokenizer := model.tokenizer) is not None:
+        pool = np.setdiff1d(pool[: len(tokenizer)], tokenizer.all_special_ids)
+        start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+    longest = min(len(pool) - 1, (model.spec.context + 1 - len(start)) // 2)
+    if not 2 <= length <= longest:
+        raise InputError(f"length is {length}. For this model give one from 2 to {longest}.")
+    draws = [rng.choice(pool, length + 1, replace=False).tolist() for _ in range(n)]
+    answers, distractors = [draw[-2] for draw in draws], [draw[-1] for draw in draws]
+    positions = {"match": -length - 1, "answer": -length, "end": -1}
+
+    def ending_in(ends: list[int]) -> Prompts:
+        runs = [[*start, *d[:-2], end, *d[:-2]] for d, end in zip(draws, ends, strict=True)]
+        return Prompts(runs, positions=positions)
+
+    metric = metrics.logit_diff(answers, distractors)
+    return Task(ending_in(answers), ending_in(distractors), metric, answers, distractors)
+
+
+def _generator(n: int, seed: int) -> np.random.Generator:
+    if not isinstance(n, int | np.integer) or n < 1:
+        raise InputError(f"n is {n!r}. Ask for 1 prompt or more.")
+    return np.random.default_rng(seed)
+
+
+def _encode(model: Model, text: str) -> list[int]:
+    return model.tokenizer.encode(text, add_special_tokens=False)
+
+
+def _single_tokens(model: Model, words: Sequence[str], what: str, *, least: int) -> list[str]:
+    """The words that take one token in the middle of a sentence."""
+    if model.tokenizer is None:
+        raise InputError("This task is text, and the model has no tokenizer. Load one that has.")
+    lead = _encode(model, "the")
+    kept = []
+    for word in words:
+        *start, last = _encode(model, f"the {word}") or [None]
+        if last is not None and start == lead and model.tokenizer.decode([last]).strip() == word:
+            kept.append(word)
+    if len(kept) < least:
+        raise InputError(
+            f"Only {len(kept)} of this task's {what} are one token for this model, and it needs "
+            f"{least}. Use a model with an English vocabulary."
+        )
+    return kept
+
+
+def _positions(
+    model: Model, before: list[str], names: Sequence[str], bos: bool | None
+) -> dict[str, Any]:
+    """`before` holds, for each text and name in turn, the text up to and with that token."""
+    ends = [len(tokens) - 1 for tokens in model.tokenize(Prompts(before, bos=bos))]
+    return {name: ends[i :: len(names)] for i, name in enumerate(names)} | {"end": -1}
