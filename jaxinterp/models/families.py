@@ -1,0 +1,330 @@
+"""The supported families. Each is a config translator and a table of weight names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from jaxinterp.errors import InputError
+from jaxinterp.models.config import Config
+from jaxinterp.models.rope import make_rope
+from jaxinterp.models.spec import Attention, Spec
+
+ATTENTION = frozenset({"q", "k", "v", "o"})
+ACTIVATIONS: dict[str, Any] = {
+    **dict.fromkeys(["silu", "swish"], "silu"),
+    **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
+    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh"], "gelu_tanh"),
+    "relu": "relu",
+}
+# Keys by which relatives of these families change the arithmetic, when set to anything true.
+UNSUPPORTED = {
+    "quantization_config": "quantized weights",
+    "quantization": "quantized weights",
+    "num_experts": "a mixture of experts",
+    "num_local_experts": "a mixture of experts",
+    "n_routed_experts": "a mixture of experts",
+    "add_cross_attention": "cross-attention",
+    "alibi": "ALiBi positions",
+    "clip_qkv": "clipped queries, keys and values",
+    "attn_logit_softcapping": "capped attention scores",
+    "final_logit_softcapping": "capped logits",
+    "rope_interleaved": "another order of rotary pairs",
+    "use_bidirectional_attention": "attention to later tokens",
+    "per_layer_config": "layers of different shapes",
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    """`outer` and `block` map our weight names to modules, which hold `.weight` and `.bias`."""
+
+    translate: Callable[[Config], Spec]
+    prefix: str  # of every name but the unembedding's; files may leave it out
+    layers: str
+    outer: Mapping[str, str]
+    block: Mapping[str, str]
+    # The order within one matrix that holds q, k and v.
+    fused: Literal["none", "head, part, dim", "part, head, dim"] = "none"
+    transposed: bool = True  # matrices are stored as [out, in]
+
+
+def make_spec(config: Mapping[str, Any]) -> Spec:
+    """The spec that a Hugging Face config describes."""
+    c = Config(config)
+    for key, feature in UNSUPPORTED.items():
+        if c.values.get(key):
+            raise InputError(
+                f"The model has {feature} ({key} in its config), which is not supported. "
+                f"Use a dense, unquantized model of a family out of {', '.join(FAMILIES)}."
+            )
+    if not c.flag("is_causal", True):
+        raise c.wrong("is_causal", "true")
+    name = c.text("model_type")
+    if name not in FAMILIES:
+        raise InputError(
+            f"The architecture {name!r} is not supported. Use a model whose model_type is one of "
+            f"{', '.join(FAMILIES)}."
+        )
+    return FAMILIES[name].translate(c)
+
+
+def _llama(c: Config) -> Spec:
+    spec = _gated(c, eps=1e-6, context=2048)
+    if c.flag("mlp_bias", False):
+        spec = replace(spec, biases=spec.biases | {"gate", "up", "down"})
+    return spec
+
+
+def _qwen2(c: Config) -> Spec:
+    spec = _gated(c, eps=1e-6, context=32768, windows=_qwen_windows(c))
+    return replace(spec, biases=frozenset({"q", "k", "v"}))
+
+
+def _qwen3(c: Config) -> Spec:
+    spec = _gated(c, eps=1e-6, context=32768, windows=_qwen_windows(c), head_dim=128)
+    return replace(spec, qk_norm="per_head")
+
+
+def _olmo2(c: Config) -> Spec:
+    return replace(_gated(c, eps=1e-5, context=2048), wiring="post_norm", qk_norm="all_heads")
+
+
+def _olmo3(c: Config) -> Spec:
+    windows = _windows(c, lambda layer: layer % 4 != 3)
+    spec = _gated(c, eps=1e-5, context=2048, windows=windows, theta=5e5, scale_windows=False)
+    return replace(spec, wiring="post_norm", qk_norm="all_heads")
+
+
+def _gpt_neox(c: Config) -> Spec:
+    width, heads = c.count("hidden_size"), c.count("num_attention_heads")
+    head_dim, context = _divide(width, heads, "the width"), c.count("max_position_embeddings", 2048)
+    settings = {
+        "rope_theta": c.positive("rotary_emb_base", c.positive("rope_theta", 1e4)),
+        "partial_rotary_factor": c.number("rotary_pct", c.number("partial_rotary_factor", 0.25)),
+        **(c.table("rope_scaling") or c.table("rope_parameters")),
+    }
+    rotated = int(head_dim * min(Config(settings).positive("partial_rotary_factor"), 1))
+    attention = Attention(head_dim**-0.5, make_rope(settings, rotated, context))
+    return Spec(
+        family="gpt_neox",
+        vocab=c.count("vocab_size"),
+        context=context,
+        width=width,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=head_dim,
+        neurons=c.count("intermediate_size"),
+        attention=(attention,) * c.count("num_hidden_layers"),
+        activation=_activation(c, "hidden_act", "gelu"),
+        gated=False,
+        norm="layer",
+        norm_eps=c.number("layer_norm_eps", 1e-5),
+        wiring="parallel" if c.flag("use_parallel_residual", True) else "sequential",
+        biases=(ATTENTION if c.flag("attention_bias", True) else frozenset()) | {"up", "down"},
+        tied=c.flag("tie_word_embeddings", False),
+    )
+
+
+def _gpt2(c: Config) -> Spec:
+    spec = _gpt(c, context=1024, tied=True)
+    scale = spec.head_dim**-0.5 if c.flag("scale_attn_weights", True) else 1.0
+    by_layer = c.flag("scale_attn_by_inverse_layer_idx", False)
+    attention = tuple(Attention(scale / (i + 1) if by_layer else scale) for i in range(spec.layers))
+    return replace(
+        spec, attention=attention, biases=spec.biases | ATTENTION, learned_positions=True
+    )
+
+
+def _gptj(c: Config) -> Spec:
+    spec = _gpt(c, context=2048, tied=False)
+    if (rotated := c.count("rotary_dim", 64)) > spec.head_dim:
+        raise c.wrong("rotary_dim", f"at most the head size, {spec.head_dim}")
+    rope = replace(make_rope({"rope_theta": 1e4}, rotated, spec.context), interleaved=True)
+    return replace(
+        spec,
+        attention=(Attention(spec.head_dim**-0.5, rope),) * spec.layers,
+        wiring="parallel_one_norm",
+        biases=spec.biases | {"unembed"},
+    )
+
+
+def _gpt(c: Config, *, context: int, tied: bool) -> Spec:
+    """What GPT-2 and GPT-J share."""
+    width, heads = c.count("n_embd"), c.count("n_head")
+    return Spec(
+        family=c.text("model_type"),
+        vocab=c.count("vocab_size"),
+        context=c.count("n_positions", context),
+        width=width,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=_divide(width, heads, "the width"),
+        neurons=c.count("n_inner", 4 * width),
+        attention=(Attention(1.0),) * c.count("n_layer"),
+        activation=_activation(c, "activation_function", "gelu_new"),
+        gated=False,
+        norm="layer",
+        norm_eps=c.number("layer_norm_epsilon", 1e-5),
+        biases=frozenset({"up", "down"}),
+        tied=c.flag("tie_word_embeddings", tied),
+    )
+
+
+def _gated(
+    c: Config,
+    *,
+    eps: float,
+    context: int,
+    theta: float = 1e4,
+    head_dim: int | None = None,
+    windows: list[int | None] | None = None,
+    scale_windows: bool = True,
+) -> Spec:
+    """What Llama and its relatives share. The arguments are a family's defaults."""
+    width, heads = c.count("hidden_size"), c.count("num_attention_heads")
+    kv_heads = c.count("num_key_value_heads", heads)
+    _divide(heads, kv_heads, "the query heads")
+    head_dim = c.count("head_dim", head_dim or width // heads)
+    context = c.count("max_position_embeddings", context)
+    if windows is None:
+        windows = [None] * c.count("num_hidden_layers")
+        if c.flag("use_sliding_window", True) and c.count("sliding_window", context) < context:
+            raise c.wrong("sliding_window", "null in a family without sliding attention")
+
+    def attention(window: int | None) -> Attention:
+        given = Config(c.table("rope_parameters"))
+        if {"full_attention", "sliding_attention"} & given.values.keys():
+            given = Config(given.table("sliding_attention" if window else "full_attention"))
+        scaling = c.table("rope_scaling") if scale_windows or window is None else {}
+        settings = {
+            "rope_theta": c.positive("rope_theta", theta),
+            "partial_rotary_factor": c.number("partial_rotary_factor", 1),
+            **given.values,
+            **scaling,
+        }
+        if "type" in scaling and "rope_type" not in scaling:
+            settings["rope_type"] = scaling["type"]
+        if "original_max_position_embeddings" in c.values:
+            settings["original_max_position_embeddings"] = c.count(
+                "original_max_position_embeddings"
+            )
+        if settings["partial_rotary_factor"] != 1:
+            raise Config(settings).wrong("partial_rotary_factor", "1 in this family")
+        return Attention(head_dim**-0.5, make_rope(settings, head_dim, context), window)
+
+    return Spec(
+        family=c.text("model_type"),
+        vocab=c.count("vocab_size"),
+        context=context,
+        width=width,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        neurons=c.count("intermediate_size"),
+        attention=tuple(map(attention, windows)),
+        activation=_activation(c, "hidden_act", "silu"),
+        norm_eps=c.number("rms_norm_eps", eps),
+        biases=ATTENTION if c.flag("attention_bias", False) else frozenset(),
+        tied=c.flag("tie_word_embeddings", False),
+    )
+
+
+def _qwen_windows(c: Config) -> list[int | None]:
+    # Qwen's configs name a window even when it is not in use.
+    if c.flag("use_sliding_window", False):
+        first = c.count("max_window_layers", 28, least=0)
+        return _windows(c, lambda layer: layer >= first)
+    windows = _windows(c, lambda layer: False)
+    if any(windows):
+        raise c.wrong("use_sliding_window", "true, since layer_types has sliding layers")
+    return windows
+
+
+def _windows(c: Config, slides_by_default: Callable[[int], bool]) -> list[int | None]:
+    layers, kinds = c.count("num_hidden_layers"), ("full_attention", "sliding_attention")
+    window = None if "sliding_window" in c.nulls else c.count("sliding_window", 4096)
+    types = c.values.get("layer_types", [kinds[slides_by_default(i)] for i in range(layers)])
+    if not isinstance(types, list) or len(types) != layers or any(t not in kinds for t in types):
+        raise c.wrong("layer_types", f"a list of {layers}, each {' or '.join(kinds)}")
+    return [window if kind == "sliding_attention" else None for kind in types]
+
+
+def _activation(c: Config, key: str, default: str) -> Any:
+    if (name := c.text(key, default)) not in ACTIVATIONS:
+        raise c.wrong(key, f"one of {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[name]
+
+
+def _divide(total: int, heads: int, what: str) -> int:
+    if total % heads:
+        raise InputError(f"In the model's config, {heads} heads do not divide {what}, {total}.")
+    return total // heads
+
+
+_LLAMA = Family(
+    _llama,
+    prefix="model.",
+    layers="layers",
+    outer={"embed": "embed_tokens", "final_norm": "norm", "unembed": "lm_head"},
+    block={
+        **{name: f"self_attn.{name}_proj" for name in ("q", "k", "v", "o")},
+        **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+        "q_norm": "self_attn.q_norm",
+        "k_norm": "self_attn.k_norm",
+        "attn_norm": "input_layernorm",
+        "mlp_norm": "post_attention_layernorm",
+    },
+)
+_OLMO_NORMS = {"attn_norm": "post_attention_layernorm", "mlp_norm": "post_feedforward_layernorm"}
+
+FAMILIES = {
+    "llama": _LLAMA,
+    "qwen2": replace(_LLAMA, translate=_qwen2),
+    "qwen3": replace(_LLAMA, translate=_qwen3),
+    "olmo2": replace(_LLAMA, translate=_olmo2, block={**_LLAMA.block, **_OLMO_NORMS}),
+    "olmo3": replace(_LLAMA, translate=_olmo3, block={**_LLAMA.block, **_OLMO_NORMS}),
+    "gpt_neox": Family(
+        _gpt_neox,
+        prefix="gpt_neox.",
+        layers="layers",
+        outer={"embed": "embed_in", "final_norm": "final_layer_norm", "unembed": "embed_out"},
+        block={
+            **dict.fromkeys(("q", "k", "v"), "attention.query_key_value"),
+            "o": "attention.dense",
+            "up": "mlp.dense_h_to_4h",
+            "down": "mlp.dense_4h_to_h",
+            "attn_norm": "input_layernorm",
+            "mlp_norm": "post_attention_layernorm",
+        },
+        fused="head, part, dim",
+    ),
+    "gpt2": Family(
+        _gpt2,
+        prefix="transformer.",
+        layers="h",
+        outer={"embed": "wte", "positions": "wpe", "final_norm": "ln_f", "unembed": "lm_head"},
+        block={
+            **dict.fromkeys(("q", "k", "v"), "attn.c_attn"),
+            "o": "attn.c_proj",
+            "up": "mlp.c_fc",
+            "down": "mlp.c_proj",
+            "attn_norm": "ln_1",
+            "mlp_norm": "ln_2",
+        },
+        fused="part, head, dim",
+        transposed=False,
+    ),
+    "gptj": Family(
+        _gptj,
+        prefix="transformer.",
+        layers="h",
+        outer={"embed": "wte", "final_norm": "ln_f", "unembed": "lm_head"},
+        block={
+            **{name: f"attn.{name}_proj" for name in ("q", "k", "v")},
+            "o": "attn.out_proj",
+            "up": "mlp.fc_in",
+            "down": "mlp.fc_out",
+            "attn_norm": "ln_1",
+        },
+    ),
+}

@@ -1,0 +1,102 @@
+"""Tensors as places in files, read a slab at a time.
+
+The safetensors package maps a whole file, whose pages then count as the process's memory, and
+cannot read .bin files. So both formats are reduced to offsets here, and share one reader.
+"""
+
+import json
+import math
+import mmap
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinterp.errors import InputError
+
+FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+SLAB = 2**18  # entries; small enough that a transposing copy stays in cache
+MAX_HEADER = 10**8  # bytes; the format's own limit
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    path: Path
+    offset: int  # in bytes
+    kind: str  # the dtype, as safetensors spells it
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in entries
+
+    def check(self, end: int) -> None:
+        """Refuse a tensor of floats that does not lie wholly before the byte `end`."""
+        if any(type(n) is not int or n < 0 for n in (self.offset, *self.shape, *self.strides)):
+            raise damaged(self.path, f"{self.name} has an impossible shape or offset")
+        if self.kind in FLOATS and 0 not in self.shape:
+            last = sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+            if self.offset + (last + 1) * np.dtype(FLOATS[self.kind]).itemsize > end:
+                raise damaged(self.path, f"{self.name} is truncated")
+
+    def read(self, select: Callable[[np.ndarray], np.ndarray], dtype: np.dtype) -> np.ndarray:
+        """A copy of the view that `select` takes of this tensor. Refuses values not finite."""
+        stored = np.dtype(FLOATS[self.kind])
+        with self.path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        strides = [step * stored.itemsize for step in self.strides]
+        view = select(np.ndarray(self.shape, stored, mapped, self.offset, strides))
+        result = _aligned(view.shape, dtype)
+        outermost = int(np.argmax(view.strides))
+        source, target = np.moveaxis(view, outermost, 0), np.moveaxis(result, outermost, 0)
+        rows = max(1, SLAB * len(source) // max(1, source.size))
+        for start in range(0, len(source), rows):
+            with np.errstate(over="ignore", invalid="ignore"):
+                slab = source[start : start + rows].astype(dtype, copy=False)
+            if not np.isfinite(slab).all():
+                raise InputError(
+                    f"The weight {self.name} in {self.path} holds NaN or infinity as {dtype}. "
+                    "Get the file again, or use another checkpoint."
+                )
+            target[start : start + rows] = slab
+            if hasattr(mmap, "MADV_DONTNEED"):
+                mapped.madvise(mmap.MADV_DONTNEED)
+        return result
+
+
+def read_safetensors(path: Path) -> list[Tensor]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(size - 8, MAX_HEADER):
+            raise damaged(path, "its header is cut short")
+        header = file.read(length)
+    tensors = []
+    try:
+        for name, entry in json.loads(header).items():
+            if name != "__metadata__":
+                shape = tuple(entry["shape"])
+                start, end = (8 + length + offset for offset in entry["data_offsets"])
+                strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+                tensors.append(Tensor(name, path, start, entry["dtype"], shape, strides))
+                tensors[-1].check(min(end, size))
+    except InputError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise damaged(path, "its header is not a table of tensors") from None
+    return tensors
+
+
+def damaged(path: Path, cause: str) -> InputError:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            return InputError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
+    return InputError(f"{path} is damaged: {cause}. Delete it and get it again.")
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array on a 64-byte boundary, which the CPU backend adopts without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)

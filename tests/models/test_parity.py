@@ -1,0 +1,77 @@
+"""Our arithmetic against transformers', which made the references."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+
+from jaxinterp.models import block
+from jaxinterp.models.families import make_spec
+from jaxinterp.models.loading import card_spec, load_network
+
+HUB = ("openai-community/gpt2", "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+class Recorder(dict):
+    def __call__(self, site, value):
+        self.setdefault(site, []).append(value)
+        return value
+
+    def wants(self, site):
+        return site == "scores"
+
+
+@jax.jit
+def forward(network, tokens):
+    prompts, length = tokens.shape
+    positions = jnp.tile(np.arange(length), (prompts, 1))
+    view = block.View(positions, jnp.tile(np.tri(length, dtype=bool), (prompts, 1, 1)))
+    seen, spec = Recorder(), network.spec
+    x = block.embed(network.outer, tokens, positions, seen)
+    for attention, weights in zip(spec.attention, network.blocks, strict=True):
+        x, _ = block.block(spec, attention, weights, x, view, None, seen)
+    logits = block.unembed(network.outer, block.norm(spec, network.outer, "final_norm", x))
+    return logits, seen["resid_post"], seen["scores"]
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES + tiny.VARIANTS)
+def test_every_layer_and_the_logits_match_transformers(name):
+    reference = np.load(tiny.folder(name) / "reference.npz")
+    logits, streams, _ = forward(load_network(tiny.folder(name))[0], reference["tokens"])
+    for layer, (ours, theirs) in enumerate(zip(streams, reference["streams"], strict=True)):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0, err_msg=f"after layer {layer}")
+    np.testing.assert_allclose(logits, reference["logits"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES + tiny.VARIANTS)
+def test_older_and_newer_spellings_give_the_same_spec(name):
+    older, newer = (
+        json.loads((tiny.folder(name) / file).read_text())
+        for file in ("config.json", "respelt.json")
+    )
+    assert "rope_theta" not in newer and "rope_parameters" not in older
+    assert make_spec(older) == make_spec(newer)
+
+
+def test_huge_scores_never_let_a_token_see_later_ones():
+    folder = tiny.folder("gpt_neox-huge-scores")
+    network, tokens = load_network(folder)[0], np.load(folder / "reference.npz")["tokens"]
+    logits, _, scores = forward(network, tokens)
+    assert np.min(np.array(scores)[:, :, 0]) < -1e5 and np.max(scores) > 65504
+    changed = np.concatenate([tokens[:, :1], (tokens[:, 1:] + 1) % 101], 1)
+    np.testing.assert_array_equal(forward(network, changed)[0][:, 0], logits[:, 0])
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", HUB)
+def test_real_models_match_transformers(name):
+    reference = np.load(tiny.REFERENCES / "hub" / f"{name.split('/')[1]}.npz")
+    network, tokenizer = load_network(name)
+    assert network.spec == card_spec(name)
+    assert tokenizer(str(reference["text"])).input_ids == reference["tokens"].tolist()
+    log_probs = jax.nn.log_softmax(forward(network, reference["tokens"][None])[0][0])
+    chosen = np.take_along_axis(np.asarray(log_probs), reference["columns"], 1)
+    np.testing.assert_allclose(chosen, reference["log_probs"], atol=3e-3, rtol=0)

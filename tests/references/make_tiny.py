@@ -1,0 +1,158 @@
+"""Make the tiny random checkpoints in tiny/, and what transformers computes from them.
+
+Needs torch (the `peers` extra): `python tests/references/make_tiny.py`. Each folder gets
+config.json as written below, respelt.json as transformers saves the same config, the weights, and
+reference.npz with the tokens, the residual stream after each layer, and the logits.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+HERE = Path(__file__).parent
+TOKENS = np.random.default_rng(0).integers(0, 101, (2, 16))
+
+COMMON = {"vocab_size": 101, "bos_token_id": None, "eos_token_id": None, "torch_dtype": "float16"}
+SIZES = COMMON | {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+}
+GPT_SIZES = COMMON | {"n_embd": 32, "n_inner": 48, "n_layer": 3, "n_head": 4, "n_positions": 64}
+LLAMA = SIZES | {"model_type": "llama", "num_key_value_heads": 2, "rope_theta": 1000.0}
+QWEN2 = LLAMA | {"model_type": "qwen2", "tie_word_embeddings": True, "sliding_window": 4}
+QWEN3 = LLAMA | {"model_type": "qwen3", "head_dim": 12}
+NEOX = SIZES | {"model_type": "gpt_neox", "rotary_pct": 0.5, "rotary_emb_base": 500}
+GPT2 = GPT_SIZES | {"model_type": "gpt2"}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+OLMO3 = SIZES | {
+    "model_type": "olmo3",
+    "sliding_window": 4,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_theta": 500000.0,
+    "rope_scaling": YARN | {"attention_factor": 1.2},
+}
+CONFIGS = {
+    "llama": LLAMA,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "gpt_neox": NEOX,
+    "gpt2": GPT2,
+    "gptj": GPT_SIZES | {"model_type": "gptj", "rotary_dim": 4},
+    "olmo2": LLAMA | {"model_type": "olmo2"},
+    "olmo3": OLMO3,
+    "llama-linear": LLAMA | {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "llama-llama3": LLAMA
+    | {
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 48,
+        }
+    },
+    "llama-yarn": LLAMA | {"rope_scaling": YARN},
+    "llama-yarn-options": LLAMA
+    | {
+        "rope_scaling": YARN
+        | {"beta_fast": 2, "beta_slow": 0.1, "truncate": False, "mscale": 2, "mscale_all_dim": 0.5}
+    },
+    "llama-biases": LLAMA
+    | {"attention_bias": True, "mlp_bias": True, "head_dim": 6, "num_key_value_heads": 1},
+    "qwen2-windows": QWEN2 | {"use_sliding_window": True, "max_window_layers": 1},
+    "gpt_neox-sequential": NEOX
+    | {"use_parallel_residual": False, "hidden_act": "gelu_fast", "layer_norm_eps": 0.1},
+    "gpt_neox-huge-scores": NEOX | {"attention_bias": False},
+    "gpt2-layer-scale": GPT2
+    | {
+        "scale_attn_by_inverse_layer_idx": True,
+        "scale_attn_weights": False,
+        "activation_function": "relu",
+        "tie_word_embeddings": False,
+    },
+    "gpt2-large-mean": GPT2 | {"activation_function": "gelu"},
+}
+
+
+def randomize(model, name):
+    rng = np.random.default_rng(1)
+    for key, weight in model.named_parameters():
+        noise = rng.standard_normal(weight.shape)
+        if weight.ndim == 1:
+            value = 0.2 * noise + key.endswith("weight")
+        else:
+            value = noise * (0.5 if any(s in key for s in ("embed_t", "embed_in", "wte")) else 0.18)
+        if name.endswith("huge-scores") and key.endswith("query_key_value.weight"):
+            value.reshape(4, 3, -1)[:, :2] *= 400
+        if name.endswith("large-mean") and "wpe" in key:
+            value += 30
+        weight.data = torch.from_numpy(value).half()
+
+
+def write(name, config):
+    folder = HERE / "tiny" / name
+    folder.mkdir(parents=True)
+    text = json.dumps(config, indent=1) + "\n"
+    (folder / "config.json").write_text(text)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    randomize(model, name)
+    model.save_pretrained(folder)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    (folder / "config.json").rename(folder / "respelt.json")
+    (folder / "config.json").write_text(text)
+
+    # In float64, so that a test's tolerance is spent on our rounding and not on the reference's.
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float64, attn_implementation="eager"
+    )
+    streams = []
+    for layer in getattr(model.base_model, "layers", None) or model.base_model.h:
+        layer.register_forward_hook(
+            lambda _, __, out: streams.append(out[0] if isinstance(out, tuple) else out)
+        )
+    with torch.no_grad():
+        logits = model(torch.from_numpy(TOKENS)).logits
+    results = {"streams": torch.stack(streams).float(), "logits": logits.float()}
+    np.savez(folder / "reference.npz", tokens=TOKENS, **results)
+
+
+def write_pickles():
+    """The weights of two of the models again, in each form that torch.save has written."""
+    folder = HERE / "pickles"
+    folder.mkdir()
+    state = load_file(HERE / "tiny/gpt2/model.safetensors")
+    state["lm_head.weight"] = state["transformer.wte.weight"]
+    state["transformer.h.0.attn.bias"] = torch.ones(1, 1, 8, 8, dtype=torch.uint8)
+    state["transformer.h.0.attn.masked_bias"] = torch.tensor(-1e4)
+    torch.save(state, folder / "gpt2-legacy.bin", _use_new_zipfile_serialization=False)
+
+    state = load_file(HERE / "tiny/gpt_neox/model.safetensors")
+    for key, weight in state.items():
+        if weight.ndim == 2:  # a strided view into a larger storage
+            state[key] = torch.cat([torch.zeros(1, len(weight)).half(), weight.T])[1:].T
+        else:
+            state[key] = torch.nn.Parameter(weight.float())
+    state["gpt_neox.layers.0.attention.bias"] = torch.ones(1, 1, 8, 8, dtype=torch.bool)
+    state["gpt_neox.layers.0.attention.rotary_emb.inv_freq"] = torch.ones(2, dtype=torch.bfloat16)
+    keys = sorted(state)
+    shards = {"gpt_neox-1.bin": keys[::2], "gpt_neox-2.bin": keys[1::2]}
+    for file, part in shards.items():
+        torch.save({key: state[key] for key in part}, folder / file)
+    index = {"weight_map": {key: file for file, part in shards.items() for key in part}}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    for made in ("tiny", "pickles"):
+        shutil.rmtree(HERE / made, ignore_errors=True)
+    for name, config in CONFIGS.items():
+        write(name, config)
+    write_pickles()
