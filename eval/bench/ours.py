@@ -1,0 +1,183 @@
+"""jaxinterp's rows, each through the public interface and in float32."""
+
+import functools
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from worker import Job, Row, median_time, peak_memory, reset_peak_memory, timed
+from workloads import GPT2, PYTHIA, WORKLOADS, Workload, workload
+
+import jaxinterp as ji
+from jaxinterp.models.loading import card_spec, random_network
+from jaxinterp.models.spec import Spec, block_shapes
+
+
+@functools.cache
+def load(name: str, random_weights: bool) -> ji.Model:
+    return ji.Model(random_network(card_spec(name))) if random_weights else ji.load(name)
+
+
+def sweep(model: ji.Model, work: Workload, run: Any = None, **options: Any) -> xr.DataArray:
+    last = {"position": -1} if work.axis == "neuron" else {}
+    where = ji.at(work.site, layer=list(work.layers), **{work.axis: list(work.indices)}, **last)
+    return (ji.sweep if run is None else run)(
+        model,
+        work.base,
+        ji.patch(where, source=work.source),
+        over=("layer", work.axis),
+        metric=getattr(ji.metrics, work.metric)(work.answers, work.others),
+        **options,
+    )
+
+
+def compile_time(work: Callable[[], object]) -> float:
+    """The seconds that `work` spends on lowering and compiling."""
+    spent: list[float] = []
+
+    def listen(event: str, seconds: float, **_: object) -> None:
+        if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
+            spent.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    work()
+    jax.monitoring.unregister_event_duration_listener(listen)
+    return sum(spent)
+
+
+def necessary_flops(spec: Spec, work: Workload) -> float:
+    """The weight matmuls that no exact neuron sweep can avoid, counted apart from the engine."""
+    block = 2 * sum(np.prod(shape) for shape in block_shapes(spec).values() if len(shape) == 2)
+    unembed = 2 * spec.width * (spec.vocab if work.metric == "indirect_effect" else 2)
+    cells = sum((spec.layers - 1 - layer) * block + unembed for layer in work.layers)
+    unedited = 2 * len(work.base[0]) * spec.layers * block
+    return float(len(work.base) * (len(work.indices) * cells + unedited))
+
+
+def sweep_row(job: Job, name: str) -> Row:
+    work = workload(name, job.quick)
+    model = load(work.model, job.random_weights)
+    jax.clear_caches()  # so that each row pays for all of its own compiles
+    reset_peak_memory()
+    compiling = compile_time(lambda: sweep(model, work))
+    seconds, result = median_time(lambda: sweep(model, work), quick=job.quick)
+    return {
+        "seconds": seconds,
+        "compile_seconds": compiling,
+        "flops": float(result.attrs["flops"]),
+        "plain_flops": float(result.attrs["plain_flops"]),
+        "necessary_flops": necessary_flops(model.spec, work) if work.axis == "neuron" else None,
+        "values": result.values.tolist(),
+        "device": jax.devices()[0].device_kind,
+        "version": f"jax {jax.__version__}",
+    }
+
+
+def matmul(job: Job) -> Row:
+    """XLA's best rate on a plain float32 matmul, over a square one and those of a block."""
+    product = jax.jit(functools.partial(jnp.matmul, precision="highest"))
+    rows = 1024 if jax.default_backend() == "cpu" else 16384
+    rates = []
+    for m, k, n in ((2048, 2048, 2048), (rows, 768, 3072), (rows, 3072, 768)):
+        a, b = jnp.ones((m, k)), jnp.ones((k, n))
+        times = [timed(lambda a=a, b=b: product(a, b).block_until_ready())[0] for _ in range(8)]
+        rates.append(2 * m * k * n / np.median(times[1:]))
+    return {"flops_per_second": float(max(rates))}
+
+
+def attribution(job: Job) -> Row:
+    model, work = load(GPT2, job.random_weights), workload("heads", job.quick)
+    exact = sweep(model, work)
+    compiling = compile_time(lambda: sweep(model, work, ji.attribute))
+    seconds, estimate = median_time(lambda: sweep(model, work, ji.attribute), quick=job.quick)
+    effects = [(r - r.baseline).mean("prompt").values.ravel() for r in (exact, estimate)]
+    return {
+        "seconds": seconds,
+        "compile_seconds": compiling,
+        "cells": work.cells,
+        "correlation": float(np.corrcoef(*effects)[0, 1]),
+    }
+
+
+def probes(job: Job) -> Row:
+    """Probes of GPT-2's width with 100 classes, with their shuffled controls."""
+    count, prompts = (2, 200) if job.quick else (12, 2000)
+    rng = np.random.default_rng(0)
+    labels = rng.integers(100, size=prompts)
+    values = rng.normal(size=(count, prompts, 768)) + 0.2 * rng.normal(size=(100, 768))[labels]
+    recorded = ji.named(values.astype(np.float32), "layer", "prompt", "embed")
+    seconds, result = timed(lambda: ji.probes.fit(recorded, labels))
+    score = float(result["score"].mean())
+    return {"seconds": seconds, "probes": count, "prompts": prompts, "score": score}
+
+
+def classify(job: Job) -> Row:
+    """Signed neurons with logits, which is the costliest kind, against every heuristic."""
+    from jaxinterp import arithmetic
+
+    neurons = 8 if job.quick else 3200
+    op1, op2 = np.divmod(np.arange(300 * 300), 300)
+    activations, logits = np.random.default_rng(0).standard_normal(
+        (2, neurons, op1.size), np.float32
+    )
+    seconds, result = timed(
+        lambda: arithmetic.classify(activations, op1, "+", op2, logits=logits, signed=True)
+    )
+    return {"seconds": seconds, "neurons": neurons, "heuristics": result.sizes["heuristic"]}
+
+
+def _one_layer(job: Job, neurons: int) -> Callable[..., xr.DataArray]:
+    work = replace(WORKLOADS["neurons"], layers=(10,), indices=tuple(range(neurons)))
+    return functools.partial(sweep, load(PYTHIA, job.random_weights), work)
+
+
+def scaling(job: Job) -> Row:
+    row: Row = {"cells": [], "seconds": [], "peaks": []}
+    for cells in (4, 40) if job.quick else (128, 1280):
+        run = _one_layer(job, cells)
+        run()
+        reset_peak_memory()
+        row["cells"].append(cells)
+        row["seconds"].append(min(timed(run)[0] for _ in range(2)))
+        row["peaks"].append(peak_memory())
+    return row
+
+
+def storing(job: Job) -> Row:
+    """Runs with and without a new store take turns, so that drift in the machine hits both."""
+    run = _one_layer(job, 40 if job.quick else 1280)
+    with tempfile.TemporaryDirectory() as folder:
+        run()
+        first, _ = timed(lambda: run(store=f"{folder}/first"))  # also hashes the weights
+        pairs = [
+            (timed(run)[0], timed(functools.partial(run, store=f"{folder}/{turn}"))[0])
+            for turn in range(1 if job.quick else 3)
+        ]
+    plain, stored = np.min(pairs, axis=0).tolist()
+    return {"seconds": plain, "stored_seconds": stored, "first_stored_seconds": first}
+
+
+def first_result(job: Job) -> Row:
+    """run.py times this process from outside."""
+    model, work = load(GPT2, job.random_weights), workload("heads", job.quick)
+    return {"compile_seconds": compile_time(lambda: sweep(model, work))}
+
+
+OTHER_ROWS = {
+    "matmul": matmul,
+    "attribution": attribution,
+    "probes": probes,
+    "classify": classify,
+    "scaling": scaling,
+    "storing": storing,
+    "cold-start": first_result,
+}
+
+if __name__ == "__main__":
+    job = Job.from_argv()
+    job.run(lambda name: sweep_row(job, name) if name in WORKLOADS else OTHER_ROWS[name](job))

@@ -1,0 +1,156 @@
+"""TransformerLens, nnsight and hand-tuned PyTorch. Runs in a Python that has them, without JAX.
+
+A contestant is a function of the workload that does the unedited runs, and returns a function
+from a layer and some indices to the metric `[index, prompt]`.
+"""
+
+import functools
+import tomllib
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+import tuned
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+from worker import Job, Row, median_time
+from workloads import WORKLOADS, Workload, workload
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Cells = Callable[[int, list[int]], Tensor]
+NNSIGHT_TOKENS = 2048 if DEVICE == "cpu" else 32768  # in one batch of cells
+
+
+def load(name: str, random_weights: bool) -> Any:
+    if not random_weights:
+        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE).eval()
+    paths = (Path(__file__).parents[2] / "models").glob("*.toml")
+    cards = (tomllib.loads(path.read_text(encoding="utf-8")) for path in paths)
+    config = AutoConfig.for_model(**next(card["config"] for card in cards if card["id"] == name))
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(DEVICE).eval()
+
+
+def scorer(work: Workload, unedited: Tensor) -> Callable[[Tensor], Tensor]:
+    """The metric of last-position logits `[..., prompt, vocab]`."""
+    columns = torch.tensor([work.answers, work.others], device=DEVICE).T
+
+    def pair(logits: Tensor) -> Tensor:
+        return logits.gather(-1, columns.expand(*logits.shape[:-1], 2))
+
+    if work.metric == "logit_diff":
+        return lambda logits: -pair(logits).diff()[..., 0]
+    before = pair(unedited.log_softmax(-1))
+    return lambda logits: tuned.indirect_effect(pair(logits.log_softmax(-1)), before)
+
+
+def cell_index(work: Workload, index: int) -> tuple[Any, ...]:
+    """One cell of a site's `[prompt, position, ...]`."""
+    return {
+        "position": (slice(None), index),
+        "head": (slice(None), slice(None), index),
+        "neuron": (slice(None), -1, index),
+    }[work.axis]
+
+
+def transformer_lens(bridge: Any, work: Workload) -> Cells:
+    """One full pass a cell, as its own patching functions do."""
+    hook = {"z": "attn.hook_z", "resid_pre": "hook_resid_pre", "mlp_post": "mlp.hook_post"}
+    names = {layer: f"blocks.{layer}.{hook[work.site]}" for layer in work.layers}
+    base, source = (torch.tensor(ids, device=DEVICE) for ids in (work.base, work.source))
+    _, cache = bridge.run_with_cache(source, names_filter=list(names.values()))
+    score = scorer(work, bridge(base)[:, -1])
+
+    def cell(layer: int, index: int) -> Tensor:
+        def patch(value: Tensor, hook: Any) -> Tensor:
+            where = cell_index(work, index)
+            value[where] = cache[names[layer]][where]
+            return value
+
+        return score(bridge.run_with_hooks(base, fwd_hooks=[(names[layer], patch)])[:, -1])
+
+    return lambda layer, indices: torch.stack([cell(layer, index) for index in indices])
+
+
+def nnsight(model: Any, work: Workload) -> Cells:
+    """Many cells in a batch, earlier layers skipped, and logits at the last position only."""
+    from nnsight import save
+
+    blocks = model.gpt_neox.layers if work.site == "mlp_post" else model.transformer.h
+    base, source = (torch.tensor(ids, device=DEVICE) for ids in (work.base, work.source))
+    options = {"logits_to_keep": 1, "use_cache": False}
+
+    def site(layer: int) -> Tensor:
+        if work.site == "z":
+            return blocks[layer].attn.c_proj.input.unflatten(-1, (model.config.n_head, -1))
+        block = blocks[layer]
+        return block.input if work.site == "resid_pre" else block.mlp.dense_4h_to_h.input
+
+    with model.trace(source, **options):
+        patches = save({layer: site(layer) for layer in work.layers})
+    with model.trace(base, **options):
+        inputs = save({layer: blocks[layer].input for layer in work.layers})
+        unedited = save(model.output.logits[:, -1])
+    score = scorer(work, unedited)
+
+    def batch(layer: int, indices: list[int]) -> Tensor:
+        start = inputs[layer].repeat(len(indices), 1, 1)
+        with model.trace(base.repeat(len(indices), 1), **options):
+            for earlier in range(layer):
+                blocks[earlier].skip(start)
+            value = site(layer).unflatten(0, (len(indices), -1))
+            for row, index in enumerate(indices):
+                where = cell_index(work, index)
+                value[row][where] = patches[layer][where]
+            logits = save(model.output.logits[:, -1])
+        return score(logits.unflatten(0, (len(indices), -1)))
+
+    size = max(1, NNSIGHT_TOKENS // base.numel())
+    return lambda layer, indices: torch.cat(
+        [batch(layer, indices[i : i + size]) for i in range(0, len(indices), size)]
+    )
+
+
+def contestant(job: Job) -> Callable[[Workload], Cells]:
+    model = load(WORKLOADS[job.rows[0]].model, job.random_weights)
+    if job.contestant == "transformer-lens":
+        from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+        bridge = build_bridge_from_module(model, type(model).__name__, hf_config=model.config)
+        return functools.partial(transformer_lens, bridge)
+    if job.contestant == "nnsight":
+        from nnsight import NNsight
+
+        return functools.partial(nnsight, NNsight(model))
+    tile = 64 if job.quick else tuned.best_tile(model, WORKLOADS["neurons"])
+    return functools.partial(tuned.neurons, model, tile=tile)
+
+
+def measure(job: Job, prepare: Callable[[Workload], Cells], name: str) -> Row:
+    work = workload(name, job.quick)
+    # On an accelerator a small sample would leave the batches too small to be fair.
+    whole = job.full or DEVICE != "cpu"
+    sample = work.sample(len(work.indices) if whole else work.samples[job.contestant])
+    prepare(work)(work.layers[-1], sample[-1][:2]).cpu()  # warms up
+    setup, cells = median_time(lambda: prepare(work), quick=True)
+    seconds, values = median_time(
+        lambda: torch.stack([*map(cells, work.layers, sample)]).cpu(), quick=job.quick
+    )
+    # Every layer has the same share of the sample, and cells of one layer cost the same.
+    share = len(sample[0]) / len(work.indices)
+    package = "torch" if job.contestant == "pytorch" else job.contestant
+    return {
+        "seconds": setup + seconds / share,
+        "timed_cells": len(sample) * len(sample[0]),
+        "sample": sample,
+        "values": values.tolist(),
+        "device": torch.cuda.get_device_name() if DEVICE == "cuda" else "cpu",
+        "version": f"{package} {metadata.version(package)}",
+    }
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    job = Job.from_argv()
+    job.run(functools.partial(measure, job, contestant(job)))

@@ -1,0 +1,108 @@
+"""The benchmark's results as Markdown."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from worker import Row
+from workloads import WORKLOADS, workload
+
+OURS = "jaxinterp"
+Results = dict[str, dict[str, Row]]  # by contestant, then by row
+
+
+def add_differences(results: Results, quick: bool) -> None:
+    """Give each peer's row its largest difference from ours, over its cells and all prompts."""
+    for contestant, rows in results.items():
+        for name, row in rows.items():
+            if contestant != OURS and name in results[OURS]:
+                indices = workload(name, quick).indices
+                ours = [
+                    [layer[indices.index(index)] for index in sample]
+                    for layer, sample in zip(
+                        results[OURS][name]["values"], row["sample"], strict=True
+                    )
+                ]
+                row["difference"] = float(np.abs(np.subtract(ours, row["values"])).max())
+
+
+def markdown(results: Results, quick: bool) -> str:
+    speed = ("sweep", "contestant", "cells timed", "cells/s", "jaxinterp's lead", "peak memory")
+    work = ("sweep", "time", "compile", "GFLOP", "FLOPs saved", "necessary GFLOP/s", "of a matmul")
+    tables = [
+        _table((*speed, "largest difference"), list(_speed(results, quick))),
+        _table(work, list(_work(results[OURS]))),
+        _table(("job", "result"), list(_others(results[OURS]))),
+    ]
+    return "\n\n".join(table for table in tables if table)
+
+
+def _speed(results: Results, quick: bool) -> Iterator[Sequence[str]]:
+    for name in (name for name in WORKLOADS if name in results[OURS]):
+        cells = workload(name, quick).cells
+        for contestant, rows in results.items():
+            if (row := rows.get(name)) is not None:
+                lead = row["seconds"] / results[OURS][name]["seconds"]
+                yield (
+                    name,
+                    contestant,
+                    f"{row.get('timed_cells', cells)} of {cells}",
+                    f"{cells / row['seconds']:.2f}",
+                    "" if contestant == OURS else f"{lead:.2f}x",
+                    f"{row['peak_bytes'] / 1e9:.2f} GB",
+                    f"{row['difference']:.1e}" if "difference" in row else "",
+                )
+
+
+def _work(ours: dict[str, Row]) -> Iterator[Sequence[str]]:
+    for name in (name for name in WORKLOADS if name in ours):
+        row, rates = ours[name], ("", "")
+        if row["necessary_flops"] and "matmul" in ours:
+            rate = row["necessary_flops"] / row["seconds"]
+            rates = f"{rate / 1e9:.0f}", f"{rate / ours['matmul']['flops_per_second']:.0%}"
+        yield (
+            name,
+            f"{row['seconds']:.2f} s",
+            f"{row['compile_seconds']:.1f} s",
+            f"{row['flops'] / 1e9:.0f}",
+            f"{row['plain_flops'] / row['flops']:.1f}x",
+            *rates,
+        )
+
+
+def _others(ours: dict[str, Row]) -> Iterator[Sequence[str]]:
+    if row := ours.get("matmul"):
+        yield "plain XLA matmul", f"{row['flops_per_second'] / 1e9:.0f} GFLOP/s"
+    if row := ours.get("attribution"):
+        yield (
+            f"attribution of {row['cells']} GPT-2 heads",
+            f"{row['seconds']:.2f} s; correlation with exact patching {row['correlation']:.3f}",
+        )
+    if row := ours.get("probes"):
+        yield (
+            f"{row['probes']} probes and their controls on {row['prompts']} prompts",
+            f"{row['seconds']:.1f} s, compiling included",
+        )
+    if row := ours.get("classify"):
+        yield f"classifying {row['neurons']} neurons on a 300 x 300 grid", f"{row['seconds']:.1f} s"
+    if row := ours.get("cold-start"):
+        yield (
+            "from starting Python to the head sweep's result",
+            f"{row['seconds']:.1f} s; {row['cached_seconds']:.1f} s with compiled code on disk",
+        )
+    if row := ours.get("storing"):
+        yield (
+            f"storing a sweep of {row['seconds']:.2f} s",
+            f"{row['stored_seconds'] / row['seconds'] - 1:+.1%}; a model's first stored sweep, "
+            f"which hashes its weights, {row['first_stored_seconds'] - row['seconds']:+.2f} s",
+        )
+    if row := ours.get("scaling"):
+        (few, many), (short, long), (low, high) = row["cells"], row["seconds"], row["peaks"]
+        yield (
+            f"{many} cells against {few}",
+            f"{long / short:.1f} times the time; peak memory {(high - low) / 1e6:+.0f} MB",
+        )
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows] if rows else []
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
