@@ -15,7 +15,9 @@ def named(array: Any, *axes: str) -> NamedArray:
     """Name every axis of an array: `named(vector, "embed")`."""
     shape = jax.numpy.shape(array) if hasattr(array, "shape") else jax.numpy.asarray(array).shape
     if len(shape) != len(axes) or len(set(axes)) != len(axes):
-        raise InputError(f"An array of shape {shape} needs {len(shape)} distinct names, not {axes}.")
+        raise InputError(
+            f"An array of shape {shape} needs {len(shape)} distinct names, not {axes}."
+        )
     return named_axes.wrap(jax.numpy.asarray(array)).tag(*axes)
 
 

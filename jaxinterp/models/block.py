@@ -92,7 +92,8 @@ def attend(
     if view.keep is not None:
         positions, visible = positions[:, view.keep], visible[:, view.keep]
     if attention.window is not None:
-        visible &= positions[:, :, None] - view.positions[:, None, :] < attention.window
+        distance = positions[:, :, None] - view.positions[:, None, :]
+        visible = visible & (distance < attention.window)
     visible = visible[:, None]
 
     def by_head(site: str, value: Array) -> Array:
@@ -115,7 +116,9 @@ def attend(
 
 
 def mlp(spec: Spec, w: Weights, x: Stream, tap: Tap) -> Stream:
-    x = sublayer_input(spec, w, "attn_norm" if spec.wiring == "parallel_one_norm" else "mlp_norm", x)
+    x = sublayer_input(
+        spec, w, "attn_norm" if spec.wiring == "parallel_one_norm" else "mlp_norm", x
+    )
     pre = tap("mlp_pre", linear(w, "gate" if spec.gated else "up", x))
     post = ACTIVATIONS[spec.activation](pre)
     if spec.gated:

@@ -1,0 +1,108 @@
+"""Edits: what to do to a selection. They are values, and are checked when a model runs them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jaxinterp.arrays import NamedArray, is_named
+from jaxinterp.errors import InputError
+from jaxinterp.selections import Selection, as_selection
+
+Values = float | jax.typing.ArrayLike | NamedArray
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """Made by `patch`, `mean`, `zero`, `add`, `scale`, `project_out` or `apply`.
+
+    It is a pytree of its values, so it can be passed through `jax.jit` and `jax.grad`.
+    """
+
+    kind: str = field(metadata={"static": True})
+    where: Selection = field(metadata={"static": True})
+    value: Any = None
+    subspace: Any = None
+    given: "Given | None" = field(default=None, metadata={"static": True})
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({self.where!r})"
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """Prompts or a function, compared by identity so that jit can hold them as static."""
+
+    item: Any
+
+
+def patch(where: Selection, source: Any, *, subspace: Values | None = None) -> Edit:
+    """Replace the selection by its values on the `source` prompts, or by recorded values.
+
+    There is one source for each prompt, or one for all. With `subspace` (a vector over the site's
+    last axis, or a NamedArray of several along `direction`), only that part is replaced.
+    """
+    return _replacing("patch", where, source, subspace)
+
+
+def mean(where: Selection, reference: Any) -> Edit:
+    """Replace the selection by its mean, position by position, over the `reference` prompts.
+
+    `reference` may also be recorded values, such as those of `Model.record_mean`.
+    """
+    return _replacing("mean", where, reference, None)
+
+
+def zero(where: Selection) -> Edit:
+    """Set the selection to zero."""
+    return Edit("zero", as_selection(where), 0.0)
+
+
+def add(where: Selection, value: Values) -> Edit:
+    """Add a number, a vector over the site's last axis, or a NamedArray."""
+    return Edit("add", as_selection(where), value)
+
+
+def scale(where: Selection, factor: Values) -> Edit:
+    """Multiply by a number, a vector over the site's last axis, or a NamedArray."""
+    return Edit("scale", as_selection(where), factor)
+
+
+def project_out(where: Selection, directions: Values) -> Edit:
+    """Remove the part that lies along a vector, or in the span of several along `direction`."""
+    if directions is None:
+        raise InputError("project_out needs directions: a vector over the site's last axis.")
+    return Edit("project_out", as_selection(where), 0.0, directions)
+
+
+def apply(where: Selection, fn: Callable[[NamedArray], NamedArray]) -> Edit:
+    """Edit with any JAX function of a NamedArray.
+
+    `fn` sees one layer's whole site (prompt, position, ...), with zeros at padding, and its result
+    is kept inside the selection. Each token that follows the prompt is a call of its own.
+    """
+    if not callable(fn):
+        raise InputError(f"apply needs a function of a NamedArray, but got {fn!r}.")
+    return Edit("apply", as_selection(where), given=Given(fn))
+
+
+def as_edits(edits: Any) -> tuple[Edit, ...]:
+    """One edit, or any nesting of lists of them, as a flat tuple."""
+    if edits is None:
+        return ()
+    if isinstance(edits, list | tuple):
+        return tuple(edit for item in edits for edit in as_edits(item))
+    if not isinstance(edits, Edit):
+        raise InputError(f"Expected an edit, such as zero(at(...)), but got {edits!r}.")
+    return (edits,)
+
+
+def _replacing(kind: str, where: Selection, source: Any, subspace: Values | None) -> Edit:
+    if source is None:
+        raise InputError(f"{kind} needs prompts or recorded values, but got None.")
+    inexact = hasattr(source, "dtype") and jax.numpy.issubdtype(source.dtype, jax.numpy.inexact)
+    if is_named(source) or isinstance(source, dict) or inexact:
+        return Edit(kind, as_selection(where), source, subspace)
+    return Edit(kind, as_selection(where), None, subspace, Given(source))

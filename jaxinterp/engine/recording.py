@@ -1,0 +1,204 @@
+"""Reading activations: selected, and if asked averaged, on the device as each layer is run."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinterp import sites
+from jaxinterp.arrays import NamedArray, named
+from jaxinterp.engine import costs
+from jaxinterp.engine.forward import Edits, Past, chunks, forward, shared_columns
+from jaxinterp.engine.regions import Region, axis_sizes, full_axes, is_traced
+from jaxinterp.errors import InputError
+from jaxinterp.models.block import wide
+from jaxinterp.models.network import Network
+from jaxinterp.models.sharding import replicate
+from jaxinterp.prompts import Batch
+from jaxinterp.selections import At
+
+# What a recorded score reads where the query may not look: finite, and zero after a softmax.
+HIDDEN_SCORE = -1e30
+
+Found = dict[tuple[str, int], jax.Array]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to read of one site."""
+
+    stages: list[int]
+    columns: np.ndarray  # [prompt, n]; -1 where a prompt has nothing to give, which reads 0
+    units: Any = None  # the heads or neurons to keep
+    region: Region | None = None  # what lies outside it reads 0
+
+
+def read(
+    network: Network,
+    batch: Batch,
+    edits: Edits | None,
+    requests: Mapping[str, Request],
+    shared: tuple[int, Past] | None = None,
+) -> Found:
+    """Each requested site and stage as [prompt, n, *features], from one pass.
+
+    `shared` gives the keys and values of so many leading columns, none of which is read.
+    """
+    record = defaultdict(list)
+    for site, request in requests.items():
+        for stage in request.stages:
+            record[stage].append(site)
+    needed = min(r.columns[r.columns >= 0].min(initial=batch.width) for r in requests.values())
+    start, past = shared or (shared_columns(network, batch, edits, int(needed)), None)
+    found = {}
+    for stage, site, value in forward(network, batch, edits, record, start, past):
+        request = requests[site]
+        kept: Any = (request.columns >= 0).reshape(request.columns.shape + (1,) * (value.ndim - 2))
+        if request.region is not None:
+            kept = kept & _mask_at(request, site, stage, batch.width)
+        keys = batch.width if sites.has_keys(site) else None
+        slots = np.maximum(request.columns - start, 0)
+        found[site, stage] = _select(value, slots, request.units, kept, keys)
+    return found
+
+
+def read_all(
+    network: Network,
+    batch: Batch,
+    edits: Edits | None,
+    requests: Mapping[str, Request],
+    *,
+    average: bool,
+) -> Found:
+    """`read` over a batch of any size, joined along prompt or averaged over it (to size 1).
+
+    Only the prompts that have a position count towards its average.
+    """
+    parts: dict[tuple[str, int], list[jax.Array]] = defaultdict(list)
+    for rows, real in chunks(network, batch, edits):
+        is_real = np.arange(len(rows))[:, None] < real
+        local = {
+            site: replace(
+                request,
+                columns=np.where(is_real, request.columns[rows], -1),
+                region=None if request.region is None else request.region.take(rows),
+            )
+            for site, request in requests.items()
+        }
+        local_edits = None if edits is None else edits.take(rows)
+        for key, value in read(network, batch.take(rows), local_edits, local).items():
+            if average:
+                parts[key] = [_accumulate(parts[key][0] if parts[key] else None, value)]
+            else:
+                parts[key].append(value if real == len(rows) else value[:real])
+    if average:
+        return {
+            (site, stage): total / _counts(network, batch, requests[site], site, stage)
+            for (site, stage), (total,) in parts.items()
+        }
+    return {key: jnp.concatenate(parts.pop(key)) for key in list(parts)}
+
+
+def record(
+    network: Network, batch: Batch, edits: Edits | None, region: Region, *, average: bool
+) -> dict[str, NamedArray]:
+    """A selection's values with named axes, by site."""
+    requests = {site: _request(region, site) for site in region.sites if region.stages[site]}
+    n_bytes = 0
+    for site, request in requests.items():
+        size = axis_sizes(network.spec, batch, site)
+        shape = [size[axis] for axis in sites.features(site)]
+        if request.units is not None:
+            shape[0] = len(request.units)
+        entries = request.columns.shape[1] if average else request.columns.size
+        n_bytes += len(request.stages) * entries * math.prod(shape) * network.dtype.itemsize
+    advice = "Select fewer layers, positions or neurons, or use record_mean."
+    costs.require_room(n_bytes, "The recording", advice, on_device=True)
+    found = read_all(network, batch, edits, requests, average=average)
+    result = {}
+    for site, request in requests.items():
+        layers = [found.pop((site, stage)) for stage in request.stages]
+        if site == "scores":
+            layers = [
+                jnp.where(_seen(network, batch, request, stage, average), value, HIDDEN_SCORE)
+                for stage, value in zip(request.stages, layers, strict=True)
+            ]
+        order, _ = region.indices(site, "layer")
+        if order is not None:
+            layers = [layers[request.stages.index(stage)] for stage in order]
+        single = {axis for axis in full_axes(site) if region.indices(site, axis)[1]}
+        single |= {"prompt"} if average else set()
+        single |= {"layer"} - set(sites.axes(site))
+        axes = [axis for axis in full_axes(site) if axis not in single]
+        dropped = [i for i, axis in enumerate(full_axes(site)) if axis in single]
+        values = replicate(network.mesh, jnp.stack(layers).squeeze(dropped))
+        result[site] = named(values, *axes)
+    return result
+
+
+def _request(region: Region, site: str) -> Request:
+    batch = region.batch
+    columns, _ = region.indices(site, "position")
+    if columns is None:
+        columns = np.where(batch.valid, np.arange(batch.width), -1)
+    units, _ = region.indices(site, sites.features(site)[0])
+    layers, _ = region.indices(site, "layer")
+    if is_traced(layers):
+        raise InputError("A recording's layer= cannot be traced. Record all layers and index them.")
+    stages = region.stages[site] if layers is None else sorted(set(layers.tolist()))
+    is_box = isinstance(region.selection, At) and region.selection.mask is None
+    return Request(stages, columns, units, None if is_box else region)
+
+
+def _mask_at(request: Request, site: str, stage: int, width: int) -> Any:
+    assert request.region is not None
+    mask = request.region.mask(site, stage)
+    if request.units is not None and mask.shape[2] > 1:
+        mask = mask[:, :, request.units]
+    if mask.shape[1] > 1:
+        mask = mask[np.arange(len(mask))[:, None], request.columns]
+    return mask[..., :width] if sites.has_keys(site) else mask
+
+
+def _visible(network: Network, batch: Batch, request: Request, stage: int) -> np.ndarray:
+    """[prompt, n, 1, key]: the keys that each requested query looks at."""
+    distance = request.columns[:, :, None] - np.arange(batch.width)
+    window = network.spec.attention[stage].window
+    near = distance < (batch.width if window is None else window)
+    return ((distance >= 0) & near & batch.valid[:, None, : batch.width])[:, :, None]
+
+
+def _seen(network: Network, batch: Batch, request: Request, stage: int, average: bool) -> Any:
+    visible = _visible(network, batch, request, stage)
+    return visible.any(0, keepdims=True) if average else visible
+
+
+def _counts(network: Network, batch: Batch, request: Request, site: str, stage: int) -> Any:
+    """How many prompts went into each entry of a sum over prompts."""
+    if site == "scores":
+        counted = _visible(network, batch, request, stage)
+    else:
+        counted = (request.columns >= 0)[(..., *[None] * len(sites.features(site)))]
+    if request.region is not None:
+        counted = counted & _mask_at(request, site, stage, batch.width)
+    return counted.sum(0, keepdims=True).clip(1).astype(np.float32)
+
+
+@partial(jax.jit, static_argnums=4)
+def _select(
+    value: jax.Array, slots: jax.Array, units: Any, kept: jax.Array, keys: int | None
+) -> jax.Array:
+    value = value[jnp.arange(len(value))[:, None], slots][..., :keys]
+    return jnp.where(kept, value if units is None else value[:, :, units], 0)
+
+
+@jax.jit
+def _accumulate(total: jax.Array | None, value: jax.Array) -> jax.Array:
+    part = value.sum(0, keepdims=True, dtype=wide(value.dtype))
+    return part if total is None else total + part

@@ -1,0 +1,100 @@
+"""A metric checked against a batch: the tokens to teacher-force, and the columns to score."""
+
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+
+from jaxinterp.engine.functions import UserFunction
+from jaxinterp.engine.readout import Readout
+from jaxinterp.errors import InputError
+from jaxinterp.metrics import Metric
+from jaxinterp.models.block import wide
+from jaxinterp.models.network import Network
+from jaxinterp.prompts import Batch, Prompts
+from jaxinterp.tokens import Codec
+
+
+@dataclass(frozen=True)
+class Scorer:
+    name: str
+    batch: Batch  # the prompts, followed by all but the last token of each answer
+    columns: np.ndarray  # [scored], increasing
+    readout: Readout
+    slope: tuple[float, ...] = (1.0,)  # of the metric in each of the readout's numbers
+
+    @property
+    def whole(self) -> bool:
+        """A user's function may hold data for each prompt, so it must see them all at once."""
+        return self.readout.fn is not None
+
+    @property
+    def needs_vocab(self) -> bool:
+        return self.readout.kind != "logit_diff"
+
+    def take(self, rows: np.ndarray) -> "Scorer":
+        readout = jax.tree.map(lambda x: x[rows], self.readout)
+        return replace(self, batch=self.batch.take(rows), readout=readout)
+
+    def finish(self, raw: np.ndarray, unedited: np.ndarray) -> np.ndarray:
+        """The metric, from the readout's numbers [..., answer] with and without the edit."""
+        raw = raw.astype(np.float64)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if self.name == "indirect_effect":
+                change = raw - unedited
+                return (np.expm1(change[..., 1]) + np.expm1(-change[..., 0])) / 2
+            return (raw * self.slope).sum(-1)
+
+
+def bind_metric(
+    network: Network, codec: Codec, prompts: Prompts, batch: Batch, metric: Metric
+) -> Scorer:
+    last, every = np.array([batch.width - 1]), np.arange(batch.width)
+    if metric.fn is not None:
+        takes = (
+            ("prompt", "vocab") if metric.name == "next_token" else ("prompt", "position", "vocab")
+        )
+        size = {"prompt": len(batch), "position": batch.width, "vocab": network.spec.vocab}
+        example = jax.ShapeDtypeStruct(tuple(size[axis] for axis in takes), wide(network.dtype))
+        fn = UserFunction.of(metric.fn, takes, ("prompt",), example)
+        columns = every if "position" in takes else last
+        readout = Readout("function", weights=batch.valid[:, columns, None], fn=fn)
+        return Scorer(getattr(metric.fn, "__name__", "metric").strip("<>"), batch, columns, readout)
+    if metric.name == "kl":
+        return Scorer("kl", batch, last, Readout("kl"))
+    if metric.name == "loss":
+        if batch.lengths.min() < 2:
+            raise InputError(f"Prompt {batch.lengths.argmin()} has one token, so it has no loss.")
+        weights = -1.0 * batch.valid[:, :-1] / (batch.lengths[:, None] - 1)
+        readout = Readout("log_prob", batch.tokens[:, 1:, None], weights[..., None])
+        return Scorer("loss", batch, every[:-1], readout)
+    answers = [codec.answers(prompts, batch, given) for given in metric.answers]
+    return _answer_scorer(metric.name, batch, answers)
+
+
+def _answer_scorer(name: str, batch: Batch, answers: list[list[list[int]]]) -> Scorer:
+    width, branches, placed = batch.width, {}, []
+    for ids in answers:
+        lengths = np.array([len(row) for row in ids])
+        real = np.arange(lengths.max()) < lengths[:, None]
+        tokens = np.zeros(real.shape, np.int32)
+        tokens[real] = np.concatenate(ids)
+        # Answers that differ only in their last tokens share a branch.
+        key = tokens[:, :-1].tobytes()
+        if key not in branches:
+            branches[key] = batch.columns - width + 1
+            batch = batch.followed_by(tokens[:, :-1])
+        scored = [0, *range(branches[key], branches[key] + tokens.shape[1] - 1)]
+        placed.append(
+            (scored, tokens, real / lengths[:, None] if name == "normalized_logit" else real)
+        )
+    columns = np.arange(width - 1, batch.columns)
+    targets = np.zeros((len(batch), len(columns), len(answers)), np.int32)
+    weights = np.zeros(targets.shape)
+    for i, (scored, tokens, weight) in enumerate(placed):
+        targets[:, scored, i], weights[:, scored, i] = tokens, weight
+    if name == "indirect_effect":
+        return Scorer(name, batch, columns, Readout("log_prob", targets, weights), (-0.5, 0.5))
+    if name == "logit_diff" and len(columns) > 1:
+        return Scorer(name, batch, columns, Readout("log_prob", targets, weights), (1.0, -1.0))
+    return Scorer(name, batch, columns, Readout(name, targets, weights))

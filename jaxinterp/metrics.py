@@ -1,0 +1,100 @@
+"""Metrics: one number per prompt, taken from the logits.
+
+An answer is a string, a token id or a list of token ids. Give one per prompt, or one string or id
+for all. A string is tokenized as a continuation of its prompt. An answer of several tokens is
+teacher-forced and scored whole.
+
+Any JAX function from logits (prompt, position, vocab) to one number per prompt is a metric too.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxinterp.arrays import NamedArray
+from jaxinterp.errors import InputError
+
+__all__ = [
+    "Metric",
+    "accuracy",
+    "indirect_effect",
+    "kl",
+    "log_prob",
+    "logit_diff",
+    "loss",
+    "next_token",
+    "normalized_logit",
+]
+
+Answers = str | int | Sequence[str | int | Sequence[int]] | np.ndarray | NamedArray
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    """Made by the functions of this module."""
+
+    name: str
+    answers: tuple[Answers, ...] = ()
+    fn: Callable[[NamedArray], Any] | None = None
+
+
+def logit_diff(answers: Answers, distractors: Answers) -> Metric:
+    """The answer's log-probability less the distractor's: for single tokens, their logits."""
+    return Metric("logit_diff", (answers, distractors))
+
+
+def indirect_effect(answers: Answers, source_answers: Answers) -> Metric:
+    """`((P*(s) - P(s)) / P(s) + (P(a) - P*(a)) / P*(a)) / 2`, where `P*` is after the edit."""
+    return Metric("indirect_effect", (answers, source_answers))
+
+
+def log_prob(answers: Answers) -> Metric:
+    """The answer's log-probability, in nats."""
+    return Metric("log_prob", (answers,))
+
+
+def accuracy(answers: Answers) -> Metric:
+    """1 if each token of the answer is the most likely one, and otherwise 0."""
+    return Metric("accuracy", (answers,))
+
+
+def normalized_logit(answers: Answers) -> Metric:
+    """The answer's logit over the largest, both centred over the vocabulary (mean over tokens)."""
+    return Metric("normalized_logit", (answers,))
+
+
+def kl() -> Metric:
+    """KL(unedited || edited) of the next token's distribution, in nats."""
+    return Metric("kl")
+
+
+def loss() -> Metric:
+    """The mean cross-entropy of a prompt's own tokens after the first, in nats."""
+    return Metric("loss")
+
+
+def next_token(fn: Callable[[NamedArray], Any]) -> Metric:
+    """Your own function of the last position's logits (prompt, vocab).
+
+    It is much cheaper than a bare function, for which every position is unembedded.
+    """
+    if not callable(fn):
+        raise InputError(f"next_token needs a function of the logits, but got {fn!r}.")
+    return Metric("next_token", fn=fn)
+
+
+def as_metric(metric: Any) -> Metric:
+    if isinstance(metric, Metric):
+        return metric
+    if metric is kl or metric is loss:
+        return metric()
+    if not callable(metric):
+        raise InputError(
+            f"metric={metric!r} is not a metric. Use one of ji.metrics, such as "
+            "logit_diff(answers, distractors), or a function of the logits."
+        )
+    if getattr(metric, "__module__", None) == __name__:
+        raise InputError(f"Call the metric with its arguments: {metric.__name__}(...).")
+    return Metric("function", fn=metric)

@@ -1,0 +1,218 @@
+"""The model as users hold it: a Flax module that runs, records and generates under edits."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from os import PathLike
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxinterp.arrays import NamedArray, named
+from jaxinterp.edits import Edit, as_edits
+from jaxinterp.engine import costs, generation, recording
+from jaxinterp.engine.binding import BoundEdits, bind_all
+from jaxinterp.engine.regions import Region
+from jaxinterp.errors import InputError
+from jaxinterp.models.block import unembed
+from jaxinterp.models.loading import load_network, random_network
+from jaxinterp.models.network import Network, Weights
+from jaxinterp.models.sharding import make_mesh, replicate
+from jaxinterp.models.spec import Spec
+from jaxinterp.prompts import Batch, PromptsLike, as_prompts
+from jaxinterp.selections import Selection, as_selection, at
+from jaxinterp.tokens import Codec
+
+Edits = Edit | Sequence[Edit]
+
+
+class Parameters(nnx.Module):
+    """The weights of one block, or those outside the blocks."""
+
+    def __init__(self, weights: Weights) -> None:
+        for name, weight in weights.items():
+            setattr(self, name, nnx.Param(weight))
+
+
+class Model(nnx.Module):
+    """A language model, made by `load`. It is a pytree of its weights, and running never changes it.
+
+    Prompts are a string, a list of strings, a list of token-id lists, or `Prompts`. Batches are
+    padded on the left, so index -1 of `position` is every prompt's last token. Padding reads 0.
+    """
+
+    def __init__(self, network: Network, tokenizer: Any = None, name: str = "") -> None:
+        self.spec: Spec = nnx.static(network.spec)
+        self.mesh: Mesh | None = nnx.static(network.mesh)
+        self.tokenizer = nnx.static(tokenizer)
+        self.name: str = nnx.static(name)
+        self.outer = Parameters(network.outer)
+        self.blocks = nnx.List([Parameters(weights) for weights in network.blocks])
+
+    @property
+    def network(self) -> Network:
+        """The weights as plain arrays, for the engine. Not part of the public interface."""
+        return Network(_plain(self.outer), tuple(map(_plain, self.blocks)), self.spec, self.mesh)
+
+    def tokenize(self, prompts: PromptsLike, *, bos: bool | None = None) -> list[list[int]]:
+        """The token ids that the model would run for each prompt."""
+        batch = codec(self).batch(prompts, bos)
+        return [batch.ids(row) for row in range(len(batch))]
+
+    def run(self, prompts: PromptsLike, *edits: Edits, bos: bool | None = None) -> NamedArray:
+        """The logits (prompt, position, vocab), after the edits in order."""
+        network, batch, bound = self._bind(prompts, edits, bos)
+        advice = "Run fewer prompts at once, or use ji.measure or Model.generate."
+        costs.require_room(
+            4 * batch.tokens.size * self.spec.vocab, "The logits", advice, on_device=True
+        )
+        region = Region(at("final_norm"), self.spec, batch)
+        hidden = recording.record(network, batch, bound, region, average=False)["final_norm"]
+        hidden = hidden.unwrap("prompt", "position", "embed")
+        logits = _logits(network.outer, hidden, batch.valid, self.mesh)
+        return named(logits, "prompt", "position", "vocab")
+
+    def record(
+        self, prompts: PromptsLike, where: Selection, *edits: Edits, bos: bool | None = None
+    ) -> Any:
+        """The selection's values as a NamedArray, or a dict of them if it spans several sites.
+
+        An axis selected by one index is dropped, and a list keeps its order. Of a masked or
+        combined selection you get the layers, heads and neurons that it touches, and 0 outside it.
+        """
+        return self._record(prompts, where, edits, bos, average=False)
+
+    def record_mean(
+        self, prompts: PromptsLike, where: Selection, *edits: Edits, bos: bool | None = None
+    ) -> Any:
+        """`record`, averaged over the prompts as they run. Padding does not count."""
+        return self._record(prompts, where, edits, bos, average=True)
+
+    def generate(
+        self,
+        prompts: PromptsLike,
+        *edits: Edits,
+        max_tokens: int = 16,
+        temperature: float = 0.0,
+        seed: int = 0,
+        stop: str | Sequence[str] | None = None,
+        bos: bool | None = None,
+    ) -> list[Any]:
+        """What follows each prompt: text for text, and token ids for token ids.
+
+        It is greedy, or sampled from `seed` if `temperature` is above 0. It ends before an
+        end-of-text token or a `stop` string. An edit with no position reaches the new tokens too,
+        except `patch` and `mean`.
+        """
+        if not isinstance(max_tokens, int | np.integer) or max_tokens < 1:
+            raise InputError(f"max_tokens={max_tokens!r} must be a whole number, 1 or more.")
+        if not isinstance(temperature, int | float | np.number) or not 0 <= temperature < math.inf:
+            raise InputError(f"temperature={temperature!r} must be 0 (greedy) or more.")
+        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**31:
+            raise InputError(f"seed={seed!r} must be a whole number from 0 to 2**31 - 1.")
+        stops = [stop] if isinstance(stop, str) else list(stop or ())
+        if not all(isinstance(text, str) and text for text in stops):
+            raise InputError(f"stop={stop!r} must be a non-empty string or a list of them.")
+        prompts, coder, network = as_prompts(prompts, bos), codec(self), self.network
+        batch = coder.batch(prompts)
+        coder.check_context(int(batch.lengths.argmax()), batch.width, max_tokens - 1)
+        batch = batch.followed_by(np.zeros((len(batch), max_tokens - 1), np.int32))
+        end = getattr(self.tokenizer, "eos_token_id", None)
+
+        def text(row: int, tokens: list[int]) -> str:
+            return coder.continuation_text(batch.ids(row), tokens)
+
+        def finished(row: int, tokens: list[int]) -> bool:
+            return tokens[-1] == end or any(s in text(row, tokens) for s in stops)
+
+        bound = bind_all(network, coder, batch, as_edits(edits))
+        how = generation.Decoding(max_tokens, float(temperature), int(seed), finished)
+        found = generation.generate(network, batch, bound, how)
+        if isinstance(prompts.items[0], str):
+            kept = [tokens[:-1] if tokens[-1] == end else tokens for tokens in found]
+            return [_before(text(row, tokens), stops) for row, tokens in enumerate(kept)]
+        return [
+            tokens[:-1] if finished(row, tokens) else tokens for row, tokens in enumerate(found)
+        ]
+
+    def run_with_cache(self, prompts: PromptsLike, names_filter: Any = None) -> tuple[Any, Any]:
+        """Logits and a dict of activations, with TransformerLens's names and shapes."""
+        from jaxinterp.hooks import run_with_cache
+
+        return run_with_cache(self, prompts, names_filter)
+
+    def run_with_hooks(
+        self, prompts: PromptsLike, fwd_hooks: Sequence[tuple[Any, Callable[..., Any]]] = ()
+    ) -> Any:
+        """Logits after hooks `fn(value, hook)`, with TransformerLens's names and shapes."""
+        from jaxinterp.hooks import run_with_hooks
+
+        return run_with_hooks(self, prompts, fwd_hooks)
+
+    def randomized(self, seed: int = 0) -> "Model":
+        """An untrained model of the same shape, for use as a control."""
+        network = random_network(self.spec, seed=seed, dtype=self.network.dtype, mesh=self.mesh)
+        return Model(network, self.tokenizer, f"{self.name} (untrained)")
+
+    def __repr__(self) -> str:
+        from jaxinterp.display import model_text
+
+        return model_text(self)
+
+    def _repr_html_(self) -> str:
+        from jaxinterp.display import model_html
+
+        return model_html(self)
+
+    def _bind(
+        self, prompts: Any, edits: Any, bos: bool | None
+    ) -> tuple[Network, Batch, BoundEdits]:
+        network, coder = self.network, codec(self)
+        batch = coder.batch(prompts, bos)
+        return network, batch, bind_all(network, coder, batch, as_edits(edits))
+
+    def _record(self, prompts: Any, where: Any, edits: Any, bos: bool | None, average: bool) -> Any:
+        network, batch, bound = self._bind(prompts, edits, bos)
+        region = Region(as_selection(where), self.spec, batch).require_any()
+        found = recording.record(network, batch, bound, region, average=average)
+        return found if len(region.sites) > 1 else found[region.sites[0]]
+
+
+def load(
+    name: str | PathLike[str],
+    *,
+    revision: str | None = None,
+    dtype: Any = "float32",
+    mesh: Mapping[str, int] | None = None,
+) -> Model:
+    """Load a hub id, a folder in Hugging Face format, or the bundled `"embedded"` model.
+
+    `dtype` is float32 or bfloat16. `mesh={"data": 2, "model": 2}` splits work over "data", and
+    heads and neurons over "model".
+    """
+    network, tokenizer = load_network(name, revision=revision, dtype=dtype, mesh=make_mesh(mesh))
+    return Model(network, tokenizer, str(name) if revision is None else f"{name}@{revision}")
+
+
+def codec(model: Model) -> Codec:
+    if not isinstance(model, Model):
+        raise InputError(f"Expected a model from ji.load, but got {model!r:.80}.")
+    return Codec(model.spec, model.tokenizer)
+
+
+def _plain(module: Parameters) -> Weights:
+    found = vars(module).items()
+    return {name: value.get_raw_value() for name, value in found if isinstance(value, nnx.Param)}
+
+
+def _before(text: str, stops: list[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+
+
+@partial(jax.jit, static_argnums=3)
+def _logits(outer: Weights, hidden: jax.Array, valid: jax.Array, mesh: Mesh | None) -> jax.Array:
+    return replicate(mesh, jnp.where(valid[:, :, None], unembed(outer, hidden), 0))

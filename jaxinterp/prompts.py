@@ -1,0 +1,196 @@
+"""Prompts, their named positions, and their layout as a padded batch of tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinterp.arrays import is_named, spread
+from jaxinterp.errors import InputError, suggest
+
+
+class Prompts:
+    """Prompts with named positions: `Prompts(texts, positions={"subject": ["Mary", "John"]})`.
+
+    `texts` is a string, a list of strings or a list of token-id lists. A position is a token index
+    (BOS counts; negative is from the end) or a substring, which stands for its last token. Give one
+    for all prompts or one for each. `bos` overrides whether the tokenizer puts a BOS token first.
+    """
+
+    def __init__(
+        self, texts: Any, positions: Mapping[str, Any] | None = None, *, bos: bool | None = None
+    ) -> None:
+        if bos is not None and not isinstance(bos, bool):
+            raise InputError(f"bos={bos!r} must be True, False or None.")
+        if positions is not None and not isinstance(positions, Mapping):
+            raise InputError('positions= maps names to positions, such as {"subject": [1, 3]}.')
+        self.items = _items(texts)
+        self.bos = bos
+        self.positions = {
+            name: per_prompt(value, len(self.items), f"The position {name!r}")
+            for name, value in (positions or {}).items()
+        }
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> "Prompts":
+        chosen: Any = index if isinstance(index, int | slice) else np.asarray(index)
+        rows = np.atleast_1d(np.arange(len(self))[chosen]) if np.size(chosen) else []
+        positions = {name: [value[i] for i in rows] for name, value in self.positions.items()}
+        return Prompts([self.items[i] for i in rows], positions, bos=self.bos)
+
+    def __repr__(self) -> str:
+        names = f", positions {', '.join(self.positions)}" if self.positions else ""
+        return f"<{len(self)} prompts, the first {self.items[0]!r}{names}>"
+
+
+PromptsLike = Prompts | str | Sequence[str] | Sequence[Sequence[int]] | np.ndarray
+
+
+def as_prompts(prompts: Any, bos: bool | None = None) -> Prompts:
+    if not isinstance(prompts, Prompts):
+        return Prompts(prompts, bos=bos)
+    return prompts if bos is None else Prompts(prompts.items, prompts.positions, bos=bos)
+
+
+def per_prompt(value: Any, count: int, what: str) -> list[Any]:
+    """A list with one entry per prompt, from that or from one string or int for all."""
+    value = _plain(spread(value, ("prompt",), what) if is_named(value) else value)
+    if not isinstance(value, list):
+        return [value] * count
+    if len(value) != count:
+        raise InputError(f"{what}: {len(value)} given for {count} prompts. Give one per prompt.")
+    return [_plain(item) for item in value]
+
+
+def token_ids(item: Any, what: str) -> list[int]:
+    """`item` as a non-empty list of Python ints."""
+    ids = [_plain(token) for token in item] if isinstance(item, list) else None
+    if ids is None or not all(type(token) is int for token in ids):
+        raise InputError(f"{what} is {item!r:.80}. Give a string or a list of token ids.")
+    if not ids:
+        raise InputError(f"{what} is empty. Give at least one token.")
+    return ids
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        raise InputError("Token ids and positions are checked, so they cannot be traced by JAX.")
+    if isinstance(value, tuple | range):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _items(texts: Any) -> list[Any]:
+    if is_named(texts):
+        texts = spread(texts, ("prompt", "position"), "The prompts")
+    items = [texts] if isinstance(texts, str) else _plain(texts)
+    if not isinstance(items, list):
+        raise InputError(f"Prompts are a string or a list of strings or of id lists: {texts!r:.80}")
+    if not items:
+        raise InputError("There are no prompts. Give at least one.")
+    if all(isinstance(item, str) for item in items):
+        return list(items)
+    if any(isinstance(item, str) for item in items):
+        raise InputError("The prompts mix strings with other values. Give all text or all ids.")
+    if type(_plain(items[0])) is int:
+        raise InputError("The prompts are a flat list of ints. Put each prompt in a list: [[...]].")
+    return [token_ids(_plain(item), f"Prompt {i}") for i, item in enumerate(items)]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Prompts as columns of tokens, padded on the left so that all end at column `width - 1`.
+
+    Columns from `width` on follow the prompt. Each belongs to a branch (one teacher-forced answer),
+    which sees the prompt and itself but no other branch.
+    """
+
+    tokens: np.ndarray  # [prompt, column]
+    positions: np.ndarray  # [prompt, column]; negative at padding
+    branch: np.ndarray  # [column]; 0 for the prompt
+    width: int
+    names: dict[str, np.ndarray]  # name: its column in each prompt
+    bos: bool | None = None
+
+    @classmethod
+    def of(
+        cls,
+        ids: Sequence[Sequence[int]],
+        names: Mapping[str, Sequence[int]] | None = None,
+        bos: bool | None = None,
+    ) -> "Batch":
+        lengths = np.array([len(row) for row in ids])
+        width = int(lengths.max())
+        positions = (np.arange(width) - (width - lengths)[:, None]).astype(np.int32)
+        tokens = np.zeros_like(positions)
+        tokens[positions >= 0] = np.concatenate(ids)
+        batch = cls(tokens, positions, np.zeros(width, np.int32), width, {}, bos)
+        for name, given in (names or {}).items():
+            batch.names[name] = batch.locate(np.asarray(given), f"The position {name!r}")
+        return batch
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def columns(self) -> int:
+        return self.tokens.shape[1]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.positions[:, self.width - 1] + 1
+
+    @property
+    def valid(self) -> np.ndarray:
+        return self.positions >= 0
+
+    def ids(self, row: int) -> list[int]:
+        return self.tokens[row, self.width - self.lengths[row] : self.width].tolist()
+
+    def take(self, rows: np.ndarray) -> "Batch":
+        names = {name: columns[rows] for name, columns in self.names.items()}
+        return replace(self, tokens=self.tokens[rows], positions=self.positions[rows], names=names)
+
+    def cut(self, columns: int) -> "Batch":
+        """Only so many leading columns."""
+        tokens, positions = self.tokens[:, :columns], self.positions[:, :columns]
+        width, branch = min(self.width, columns), self.branch[:columns]
+        return replace(self, tokens=tokens, positions=positions, branch=branch, width=width)
+
+    def followed_by(self, tokens: np.ndarray) -> "Batch":
+        """With one more branch of tokens [prompt, n]."""
+        count = tokens.shape[1]
+        positions = self.lengths[:, None] + np.arange(count)
+        return replace(
+            self,
+            tokens=np.concatenate([self.tokens, tokens], 1, dtype=np.int32),
+            positions=np.concatenate([self.positions, positions], 1, dtype=np.int32),
+            branch=np.concatenate([self.branch, np.full(count, self.branch.max() + 1)]),
+        )
+
+    def locate(self, position: Any, what: str = "Position") -> np.ndarray:
+        """Each prompt's column for a name, an index, or one index per prompt."""
+        if isinstance(position, str):
+            if position not in self.names:
+                raise InputError(
+                    f"The prompts define no position {position!r}. {suggest(position, self.names)} "
+                    "Name positions with ji.Prompts(texts, positions=...)."
+                )
+            return self.names[position]
+        index = self.indices(position)
+        outside = (index >= self.lengths) | (index < -self.lengths)
+        if outside.any():
+            row = int(outside.argmax())
+            length = self.lengths[row]
+            raise InputError(
+                f"{what} {index[row]} is out of range for prompt {row}, which has {length} "
+                f"tokens. Use 0 to {length - 1}, or -{length} to -1 from the end."
+            )
+        return np.where(index < 0, self.width + index, self.width - self.lengths + index)
+
+    def indices(self, position: Any) -> np.ndarray:
+        return np.array(per_prompt(position, len(self), "The positions"))

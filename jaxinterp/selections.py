@@ -1,0 +1,174 @@
+"""Selections: which entries of which sites to read, edit or sweep."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinterp import sites
+from jaxinterp.arrays import NamedArray, is_named, sizes
+from jaxinterp.errors import InputError
+
+Index = int | Sequence[int] | np.ndarray | jax.Array | None
+Position = int | str | NamedArray
+
+
+class Selection:
+    """Made by `at`. Combine with `a | b`, `a & b` and `~a`, the rest of a's sites in all layers."""
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """The sites that it ranges over, in order of computation."""
+        raise NotImplementedError
+
+    def __or__(self, other: "Selection") -> "Selection":
+        return Union(_parts(Union, self) + _parts(Union, other))
+
+    def __and__(self, other: "Selection") -> "Selection":
+        return Intersection(_parts(Intersection, self) + _parts(Intersection, other))
+
+    def __invert__(self) -> "Selection":
+        return Complement(self)
+
+
+@dataclass(frozen=True, eq=False)
+class At(Selection):
+    site: str
+    indices: dict[str, Any]  # axis: a tuple of indices, or a traced array of them
+    single: tuple[str, ...]  # the axes given as one index, which a recording drops
+    mask: NamedArray | None
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return (self.site,)
+
+    def __repr__(self) -> str:
+        words = [repr(self.site)]
+        for axis, given in self.indices.items():
+            shown = ["<per prompt>" if is_named(item) else repr(item) for item in given[:8]]
+            text = ", ".join(shown + ["..."] * (len(given) > 8))
+            words.append(f"{axis}={text}" if axis in self.single else f"{axis}=[{text}]")
+        if self.mask is not None:
+            words.append(f"mask=<{', '.join(sizes(self.mask))}>")
+        return f"at({', '.join(words)})"
+
+
+@dataclass(frozen=True, eq=False)
+class Union(Selection):
+    parts: tuple[Selection, ...]
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        found = {site for part in self.parts for site in part.sites}
+        return tuple(site for site in sites.SITES if site in found)
+
+    def __repr__(self) -> str:
+        return f"({' | '.join(map(repr, self.parts))})"
+
+
+@dataclass(frozen=True, eq=False)
+class Intersection(Selection):
+    parts: tuple[Selection, ...]
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return tuple(s for s in self.parts[0].sites if all(s in p.sites for p in self.parts))
+
+    def __repr__(self) -> str:
+        return f"({' & '.join(map(repr, self.parts))})"
+
+
+@dataclass(frozen=True, eq=False)
+class Complement(Selection):
+    part: Selection
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return self.part.sites
+
+    def __repr__(self) -> str:
+        return f"~{self.part!r}"
+
+
+def at(
+    site: str,
+    *,
+    layer: Index = None,
+    position: Index | Position | Sequence[Position] = None,
+    head: Index = None,
+    neuron: Index = None,
+    mask: NamedArray | None = None,
+) -> Selection:
+    """Select part of a site: `at("z", layer=9, head=[6, 9], position=-1)`.
+
+    Each axis takes an int, a list or a range, and means all when left out. Negative indices count
+    from the end. A position may also be a name that the prompts define, or a NamedArray with a
+    `prompt` axis. `mask` is a boolean NamedArray over any of the site's axes, at their full size.
+    """
+    name = site
+    site, named_layer = sites.parse_site(name)
+    if named_layer is not None:
+        if layer is not None:
+            raise InputError(f"{name!r} names its layer already. Leave out layer={layer!r}.")
+        layer = named_layer
+    indices, single = {}, []
+    given: dict[str, Any] = {"layer": layer, "position": position, "head": head, "neuron": neuron}
+    for axis, value in given.items():
+        if value is None:
+            continue
+        sites.require_axis(site, axis)
+        indices[axis], is_single = _indices(axis, value)
+        if is_single:
+            single.append(axis)
+    if mask is not None:
+        if not is_named(mask) or mask.dtype != bool:
+            raise InputError('mask= takes a boolean NamedArray, such as named(flags, "neuron").')
+        for axis in sizes(mask):
+            sites.require_axis(site, axis)
+    return At(site, indices, tuple(single), mask)
+
+
+def as_selection(where: object) -> Selection:
+    """A selection, with a bare site name standing for all of that site."""
+    if isinstance(where, str):
+        return at(where)
+    if not isinstance(where, Selection):
+        raise InputError(f"Expected a selection, such as at('z', layer=0), but got {where!r}.")
+    return where
+
+
+def _parts(kind: type[Union] | type[Intersection], value: object) -> tuple[Selection, ...]:
+    # Flat, so that a union of thousands of selections does not nest thousands deep.
+    return value.parts if isinstance(value, kind) else (as_selection(value),)
+
+
+def _indices(axis: str, value: Any) -> tuple[Any, bool]:
+    if isinstance(value, jax.core.Tracer):
+        if axis == "position" or not np.issubdtype(value.dtype, np.integer):
+            raise InputError(f"This {axis}= is traced and cannot be checked. Use mask= instead.")
+        return value.reshape(-1), value.ndim == 0
+    if isinstance(value, np.ndarray | jax.Array):
+        value = value.tolist()
+    single = not isinstance(value, list | tuple | range)
+    if not single and len(value) > 2**24:
+        raise InputError(f"{axis}= has {len(value):,} indices, more than any model has.")
+    items = tuple(_index(axis, item) for item in ([value] if single else value))
+    if not items:
+        raise InputError(f"{axis}={value!r} selects nothing. Leave {axis}= out to select all.")
+    return items, single
+
+
+def _index(axis: str, item: Any) -> Any:
+    if axis == "position" and isinstance(item, str):
+        return item
+    if axis == "position" and is_named(item):
+        if set(sizes(item)) != {"prompt"} or not np.issubdtype(item.dtype, np.integer):
+            raise InputError("A NamedArray of positions holds integers on a `prompt` axis alone.")
+        return item
+    if getattr(item, "shape", None) == ():
+        item = item.item()
+    if isinstance(item, bool) or not isinstance(item, int):
+        raise InputError(f"{axis}= takes an int, a list of ints or a range, but got {item!r}.")
+    return item

@@ -1,0 +1,70 @@
+"""The named points of a forward pass, and their axes."""
+
+import re
+
+from jaxinterp.errors import InputError, suggest
+
+# site: (its axes after prompt and position, its TransformerLens name), in order of computation
+_SITES = {
+    "embed": (("embed",), "hook_embed"),
+    "resid_pre": (("embed",), "hook_resid_pre"),
+    "q": (("head", "head_dim"), "attn.hook_q"),
+    "k": (("head", "head_dim"), "attn.hook_k"),
+    "v": (("head", "head_dim"), "attn.hook_v"),
+    "scores": (("head", "key_position"), "attn.hook_attn_scores"),
+    "pattern": (("head", "key_position"), "attn.hook_pattern"),
+    "z": (("head", "head_dim"), "attn.hook_z"),
+    "head_out": (("head", "embed"), "attn.hook_result"),
+    "attn_out": (("embed",), "hook_attn_out"),
+    "resid_mid": (("embed",), "hook_resid_mid"),
+    "mlp_pre": (("neuron",), "mlp.hook_pre"),
+    "mlp_post": (("neuron",), "mlp.hook_post"),
+    "mlp_out": (("embed",), "hook_mlp_out"),
+    "resid_post": (("embed",), "hook_resid_post"),
+    "final_norm": (("embed",), "ln_final.hook_normalized"),
+}
+SITES = tuple(_SITES)
+OUTSIDE_LAYERS = ("embed", "final_norm")
+# In the last layer, only these carry a change from one position to another.
+FEED_ATTENTION = ("resid_pre", "k", "v")
+
+
+def features(site: str) -> tuple[str, ...]:
+    return _SITES[site][0]
+
+
+def axes(site: str) -> tuple[str, ...]:
+    layer = () if site in OUTSIDE_LAYERS else ("layer",)
+    return (*layer, "prompt", "position", *features(site))
+
+
+def has_keys(site: str) -> bool:
+    return "key_position" in features(site)
+
+
+def require_axis(site: str, axis: str) -> None:
+    if axis not in axes(site):
+        raise InputError(
+            f"The site {site!r} has no {axis!r} axis. Its axes are {', '.join(axes(site))}."
+        )
+
+
+def hook_name(site: str, layer: int | None) -> str:
+    """The TransformerLens spelling of a site."""
+    name = _SITES[site][1]
+    return name if site in OUTSIDE_LAYERS else f"blocks.{layer}.{name}"
+
+
+def parse_site(name: str) -> tuple[str, int | None]:
+    """A site, and the layer too if the name is a TransformerLens one that holds it."""
+    if not isinstance(name, str):
+        raise InputError(f"A site is a name such as 'z', not {name!r}.")
+    if name in _SITES:
+        return name, None
+    match = re.match(r"blocks\.(\d{1,9})\.", name)
+    layer = int(match[1]) if match else None
+    spellings = {hook_name(site, 0 if layer is None else layer): site for site in SITES}
+    if name in spellings:
+        return spellings[name], layer
+    known = spellings if "hook" in name or match else SITES
+    raise InputError(f"There is no site {name!r}. {suggest(name, known)}")

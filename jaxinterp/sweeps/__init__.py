@@ -1,0 +1,1 @@
+"""Sweeps: list the cells, pack them into tiles, run the tiles, and keep the results."""

@@ -1,0 +1,141 @@
+"""`sweep`, and what a sweep would cost."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from jaxinterp.edits import Edit
+from jaxinterp.engine import costs
+from jaxinterp.errors import InputError
+from jaxinterp.model import Edits, Model
+from jaxinterp.prompts import PromptsLike
+from jaxinterp.selections import Selection
+from jaxinterp.sweeps.ledger import open_ledger
+from jaxinterp.sweeps.plan import make_plan
+from jaxinterp.sweeps.problem import Problem, pose, report_not_finite
+from jaxinterp.sweeps.savings import flops
+from jaxinterp.sweeps.schedule import run_cells
+from jaxinterp.sweeps.store import Progress
+
+Over = str | Sequence[str] | Mapping[str, Mapping[Any, Selection]]
+
+
+def sweep(
+    model: Model,
+    prompts: PromptsLike,
+    edit: Edit,
+    *,
+    over: Over,
+    metric: Any,
+    background: Edits = (),
+    store: str | PathLike[str] | None = None,
+    shard: tuple[int, int] | None = None,
+    mesh: Mapping[str, int] | None = None,
+    memory: int | str | None = None,
+    chunk: int | None = None,
+    progress: bool | None = None,
+    bos: bool | None = None,
+) -> xr.DataArray:
+    """Apply the edit once per cell of the `over` axes, and give the metric per cell and prompt.
+
+    Args:
+        over: Some of "layer", "position", "head" and "neuron"; the other axes are edited together.
+            Or `{"k": {label: selection}}`, for the part of the edit inside each selection.
+        background: Edits that apply first in every cell, and in the baseline.
+        store: A folder that keeps the results as they come, so that the same call resumes.
+        shard: `(i, n)` computes the i-th of n shares of the cells, into a store that all share.
+        mesh: Lays the model over these devices for this call. `load(mesh=)` saves that copy.
+        memory: The most that activations may take on each device: bytes, or text such as "4GB".
+        chunk: The most cells to run at once.
+        progress: Whether to show a bar. By default, in terminals and notebooks.
+
+    Returns:
+        The `over` axes and `prompt`, with the unedited metric as the coordinate `baseline`. Cells
+        outside the selection, and positions that a prompt lacks, are NaN. `attrs["noise"]` is the
+        typical rounding error of an entry's difference from the baseline.
+    """
+    check_chunk(chunk)
+    index, count = _check_shard(shard, store)
+    problem = pose(model, prompts, edit, over, metric, background, bos, mesh)
+    budget = costs.budget(problem.network, memory)
+    todo = np.flatnonzero(problem.cells.live.any(1))[index::count]
+    needed, plain = flops(problem)
+    attrs = {"metric": problem.scorer.name, "flops": needed, "plain_flops": plain}
+    with open_ledger(problem, "sweep", store, shard) as ledger:
+        run_cells(problem, todo, ledger, budget, chunk, progress)
+        attrs["noise"] = _pooled(ledger.progress.noise)
+        found = ledger.finish(attrs)
+    report_not_finite(found.values, problem.cells.measured & found.done, problem.scorer.name)
+    _report_noise(problem, found, _pooled(found.noise))
+    result = problem.label(found.values, found.baseline)
+    return result.assign_attrs(attrs, complete=bool(found.done.all()))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    cells: int
+    prompts: int
+    flops: float
+    plain_flops: float
+    weight_bytes: int  # per device
+    activation_bytes: int  # per device
+
+
+def estimate(
+    model: Model,
+    prompts: PromptsLike,
+    edit: Edit,
+    *,
+    over: Over,
+    metric: Any,
+    memory: int | str | None = None,
+) -> Estimate:
+    """What `sweep` would take. It reads the weights' shapes only, so they may be abstract."""
+    problem = pose(model, prompts, edit, over, metric)
+    todo = np.flatnonzero(problem.cells.live.any(1))
+    plan = make_plan(problem, todo, costs.budget(problem.network, memory), None)
+    needed, plain = flops(problem)
+    cells, count = problem.cells.live.shape
+    return Estimate(cells, count, needed, plain, costs.weight_bytes(problem.network), plan.n_bytes)
+
+
+def check_chunk(chunk: Any) -> None:
+    if chunk is not None and (not isinstance(chunk, int | np.integer) or chunk < 1):
+        raise InputError(f"chunk={chunk!r} must be a whole number of cells, 1 or more.")
+
+
+def _check_shard(shard: Any, store: Any) -> tuple[int, int]:
+    if shard is None:
+        return 0, 1
+    pair = isinstance(shard, tuple | list) and [type(part) for part in shard] == [int, int]
+    if not pair or not 0 <= shard[0] < shard[1]:
+        raise InputError(f"shard={shard!r} must be (i, n), with i from 0 to n - 1.")
+    if store is None:
+        raise InputError("shard= needs store=, the folder that all the shards fill.")
+    return shard[0], shard[1]
+
+
+def _pooled(noise: np.ndarray) -> float:
+    finite = noise[np.isfinite(noise)].astype(np.float64)
+    return float(np.sqrt(np.square(finite).mean())) if len(finite) else float("nan")
+
+
+def _report_noise(problem: Problem, found: Progress, noise: float) -> None:
+    computed = problem.cells.live & found.done
+    with np.errstate(invalid="ignore"):
+        below = np.count_nonzero((np.abs(found.values - found.baseline) < noise) & computed)
+    if 2 * below > np.count_nonzero(computed):
+        wider = (
+            "Load the model in float32, or rely" if problem.network.dtype.itemsize < 4 else "Rely"
+        )
+        warnings.warn(
+            f"{below / np.count_nonzero(computed):.0%} of the effects are smaller than the "
+            f"rounding noise, about {noise:.1g}. {wider} only on the larger ones.",
+            RuntimeWarning,
+            stacklevel=3,
+        )

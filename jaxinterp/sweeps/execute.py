@@ -1,0 +1,162 @@
+"""Running tiles of cells on top of one unedited run."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxinterp.engine.forward import INPUT, Past, forward, shared_columns
+from jaxinterp.engine.readout import Readout
+from jaxinterp.engine.slots import Slots
+from jaxinterp.engine.step import KEYS_VALUES, Op, Taps, step
+from jaxinterp.models.block import View
+from jaxinterp.models.network import Weights
+from jaxinterp.models.sharding import replicate
+from jaxinterp.sweeps.plan import JITTERED, Plan, Tile
+from jaxinterp.sweeps.problem import Problem
+from jaxinterp.sweeps.savings import is_low_rank, known_sites, shared_start
+
+
+class BaseRun:
+    """The unedited run of some prompts (the background applied), as much as cells resume from.
+
+    It keeps the input of each stage in `entries`, and the `known` sites there. With `whole`, what
+    resumes from it computes every column and is given no past.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        rows: np.ndarray,
+        entries: set[int],
+        known: tuple[str, ...],
+        *,
+        whole: bool,
+    ) -> None:
+        self.network, self.whole = problem.network, whole
+        self.scorer, self.background = problem.scorer.take(rows), problem.background.take(rows)
+        self.batch, self.cells = self.scorer.batch, problem.cells.take(rows)
+        layers = self.network.spec.layers
+        # The same for every layer, whether a cell enters there or not: one executable serves all.
+        record = dict.fromkeys(range(layers), (KEYS_VALUES, *known))
+        record |= {-1: (), layers: ("final_norm",)}
+        record = {stage: (INPUT, *r) if stage in entries else r for stage, r in record.items()}
+        needed = min(problem.cells.start.min(), self.scorer.columns[0])
+        needed = 0 if whole else int(needed)
+        self.first = shared_columns(self.network, self.batch, self.background, needed)
+        self.past: Past = {}
+        self.values: dict[tuple[int, str], jax.Array] = {}
+        for stage, site, value in forward(
+            self.network, self.batch, self.background, record, self.first
+        ):
+            if site == KEYS_VALUES:
+                self.past[stage] = value
+            elif stage in entries or site == "final_norm":
+                self.values[stage, site] = value
+        self.final = self.values[layers, "final_norm"]
+        shared = shared_start(problem)
+        self.edit = problem.edit.take(rows, (shared, self.past) if shared else None)
+
+    def slots(self, starts: np.ndarray | list[int], size: int = 0) -> Slots:
+        past = 0 if self.whole else self.batch.columns
+        return Slots.of(starts, self.batch.columns, past, size)
+
+    def input(self, stage: int, slots: Slots) -> jax.Array:
+        return _take_slots(self.values[stage, INPUT], slots.columns - self.first)
+
+
+class TileRunner:
+    def __init__(self, problem: Problem, plan: Plan, rows: np.ndarray) -> None:
+        self.plan, self.known, self.low_rank = plan, known_sites(problem), is_low_rank(problem)
+        entries = {tile.entry for tile in plan.tiles}
+        self.base = BaseRun(problem, rows, entries, self.known, whole=problem.has_function)
+        self.readout = jax.tree.map(jnp.asarray, self.base.scorer.readout)
+        self.rng = np.random.default_rng(0)
+
+    def __call__(self, tile: Tile) -> jax.Array:
+        """The readout's numbers [prompt, cell, answer]. It returns before they are computed."""
+        base, layers = self.base, self.base.network.spec.layers
+        slots = base.slots(tile.starts, self.plan.slots)
+        cells = np.where(slots.run >= 0, tile.cells[slots.run], -1)
+        keep, picks = self._scored(tile, slots)
+        view, x = slots.view(base.batch), base.input(tile.entry, slots)
+        narrow_at = max(layers - 1, tile.entry)
+        for stage in range(tile.entry, layers + 1):
+            if stage == narrow_at + 1 and keep is not None:
+                slots, cells = slots.take(keep), cells[keep]
+            shown = View(*view[:2], keep if stage == narrow_at else None)
+            past = base.past.get(stage) if slots.past else None
+            x, _ = step(base.network, stage, x, shown, past, self._taps(tile, stage, slots, cells))
+            if stage == tile.entry and JITTERED in tile.cells:
+                own = cells[keep] if stage == narrow_at and keep is not None else cells
+                x = self._jitter(x, own == JITTERED)
+        unedited = base.scorer.columns - base.first
+        network = base.network
+        return _score(network.outer, self.readout, base.final, x, picks, unedited, network.mesh)
+
+    def _scored(self, tile: Tile, slots: Slots) -> tuple[np.ndarray | None, np.ndarray]:
+        """The slots that the last layer must compute, and where each cell's scored columns are.
+
+        The places [cell, scored] count through the base run's columns and then those slots.
+        """
+        base, scored = self.base, self.base.scorer.columns
+        wanted = np.flatnonzero(np.isin(slots.columns, scored) & (slots.run >= 0))
+        size = self.plan.width * len(scored)
+        keep = np.resize(wanted, size) if len(wanted) else np.zeros(size, int)
+        narrow = size < len(slots) and not base.whole
+        picks = np.tile(scored - base.first, (self.plan.width, 1))
+        places = base.final.shape[1] + (np.arange(len(wanted)) if narrow else wanted)
+        picks[slots.run[wanted], np.searchsorted(scored, slots.columns[wanted])] = places
+        return (keep if narrow else None), picks
+
+    def _taps(self, tile: Tile, stage: int, slots: Slots, cells: np.ndarray) -> Taps:
+        base, entering = self.base, stage == tile.entry
+        known = {
+            s: base.values[stage, s] for s in self.known if entering and (stage, s) in base.values
+        }
+        # A known value has had the background applied already.
+        ops: list[Op] = [op for op in base.background.ops(stage, slots) if op.site not in known]
+        real = tile.cells[tile.cells >= 0]
+        for site in base.edit.sites:
+            # A tile of controls alone enters through the same executable as any other.
+            enters_here = entering and stage in base.edit.region.stages[site] and not len(real)
+            if enters_here or base.cells.touched(real, site, stage).any():
+                mask = base.cells.mask(cells, site, stage, slots, at_unit=self.low_rank)
+                op = base.edit.op(site, stage, slots, mask)
+                if self.low_rank:
+                    op = replace(op, neurons=base.cells.along(np.maximum(cells, 0), "neuron"))
+                ops.append(op)
+        return Taps(tuple(ops), known, slots.columns - base.first if known else None)
+
+    def _jitter(self, x: jax.Array, chosen: np.ndarray) -> jax.Array:
+        shape = (x.shape[0], int(chosen.sum()), x.shape[2])
+        signs = np.zeros(x.shape, np.int8)
+        signs[:, chosen] = self.rng.integers(-1, 2, shape)
+        return _nudge(x, signs)
+
+
+@jax.jit
+def _take_slots(x: jax.Array, slots: jax.Array) -> jax.Array:
+    return x[:, slots]
+
+
+@jax.jit
+def _nudge(x: jax.Array, signs: jax.Array) -> jax.Array:
+    return x + x * (signs * jnp.finfo(x.dtype).eps).astype(x.dtype)
+
+
+@partial(jax.jit, static_argnums=6)
+def _score(
+    outer: Weights,
+    readout: Readout,
+    base: jax.Array,
+    own: jax.Array,
+    picks: jax.Array,
+    unedited: jax.Array,
+    mesh: Mesh | None,
+) -> jax.Array:
+    hidden = jnp.concatenate([base, own], 1)[:, picks]
+    return replicate(mesh, readout(outer, hidden, base[:, None, unedited]))

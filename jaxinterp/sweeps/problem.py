@@ -1,0 +1,82 @@
+"""Everything that a sweep is asked, checked and resolved before any model is run."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from jaxinterp.edits import Edit, as_edits
+from jaxinterp.engine.binding import Bound, BoundEdits, bind, bind_all
+from jaxinterp.engine.scoring import Scorer, bind_metric
+from jaxinterp.errors import InputError
+from jaxinterp.metrics import as_metric
+from jaxinterp.model import Model, codec
+from jaxinterp.models.block import wide
+from jaxinterp.models.network import Network
+from jaxinterp.models.sharding import make_mesh, reshard
+from jaxinterp.prompts import as_prompts
+from jaxinterp.sweeps.cells import Cells, list_cells
+
+
+@dataclass(frozen=True)
+class Problem:
+    network: Network
+    edit: Bound
+    background: BoundEdits
+    scorer: Scorer
+    cells: Cells
+
+    @property
+    def has_function(self) -> bool:
+        """Whether an edit is a user's function, which must see whole prompts, one cell at a time."""
+        return bool(self.edit.fns) or self.background.whole
+
+    def label(self, values: np.ndarray, baseline: np.ndarray | None = None) -> xr.DataArray:
+        """Values [cell, prompt] with their axes and coordinates."""
+        dtype, prompts = wide(self.network.dtype), len(self.scorer.batch)
+        coords: dict[str, Any] = {**self.cells.coords, "prompt": np.arange(prompts)}
+        dims = tuple(coords)
+        if baseline is not None:
+            coords["baseline"] = "prompt", baseline.astype(dtype)
+        values = values.astype(dtype, copy=False).reshape(*self.cells.shape, prompts)
+        name = self.scorer.name
+        return xr.DataArray(values, coords, dims, name, {"metric": name})
+
+
+def pose(
+    model: Model,
+    prompts: Any,
+    edit: Edit,
+    over: Any,
+    metric: Any,
+    background: Any = (),
+    bos: bool | None = None,
+    mesh: Mapping[str, int] | None = None,
+) -> Problem:
+    coder, network = codec(model), model.network
+    if not isinstance(edit, Edit):
+        raise InputError(
+            f"A sweep takes one edit, such as zero(at(...)), but got {edit!r:.80}. "
+            "Edits to hold fixed go in background=."
+        )
+    if mesh is not None and make_mesh(mesh) != network.mesh:
+        network = reshard(network, make_mesh(mesh))
+    prompts = as_prompts(prompts, bos)
+    scorer = bind_metric(network, coder, prompts, coder.batch(prompts), as_metric(metric))
+    bound = bind(network, coder, scorer.batch, edit)
+    fixed = bind_all(network, coder, scorer.batch, as_edits(background))
+    return Problem(network, bound, fixed, scorer, list_cells(bound, fixed, scorer, over))
+
+
+def report_not_finite(values: np.ndarray, measured: np.ndarray | bool, name: str) -> None:
+    count = int((~np.isfinite(values) & measured).sum())
+    if count:
+        warnings.warn(
+            f"{name} is NaN or infinite in {count:,} of {values.size:,} entries. They are kept as "
+            "they are, and xarray's mean skips NaN unless you pass skipna=False.",
+            RuntimeWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,108 @@
+"""The slow path that the engine is tested against: NumPy, float64, one prompt and one pass at a time.
+
+It shares no code with the package, and reads only a model's spec and weights.
+"""
+
+import math
+
+import numpy as np
+
+ACTIVATIONS = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+def softmax(x):
+    return np.exp(log_softmax(x))
+
+
+def log_softmax(x):
+    x = x - x.max(-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+
+class Plain:
+    def __init__(self, model):
+        network = model.network
+        self.spec = network.spec
+        self.outer, *self.blocks = (
+            {name: np.asarray(value, np.float64) for name, value in weights.items()}
+            for weights in (network.outer, *network.blocks)
+        )
+
+    def logits(self, tokens, hook=lambda site, layer, value: value):
+        """`hook` sees each site as [position, ...], with layer None outside the blocks."""
+        x = hook("embed", None, self.outer["embed"][tokens])
+        if self.spec.learned_positions:
+            x = x + self.outer["positions"][: len(tokens)]
+        for layer in range(self.spec.layers):
+            x = self.block(layer, x, lambda site, value, layer=layer: hook(site, layer, value))
+        x = hook("final_norm", None, self.norm(self.outer, "final_norm", x))
+        table = self.outer["embed" if self.spec.tied else "unembed"]
+        return x @ table.T + self.outer.get("unembed_bias", 0)
+
+    def cache(self, tokens):
+        found = {}
+        self.logits(tokens, lambda site, layer, value: found.setdefault((site, layer), value))
+        return found
+
+    def norm(self, w, name, x):
+        if self.spec.norm == "layer":
+            x = x - x.mean(-1, keepdims=True)
+        x = x / np.sqrt((x**2).mean(-1, keepdims=True) + self.spec.norm_eps)
+        return x * w[name] + w.get(name + "_bias", 0)
+
+    def block(self, layer, x, hook):
+        spec, w, post_norm = self.spec, self.blocks[layer], self.spec.wiring == "post_norm"
+        x = hook("resid_pre", x)
+        out = self.attention(layer, x if post_norm else self.norm(w, "attn_norm", x), hook)
+        out = hook("attn_out", self.norm(w, "attn_norm", out) if post_norm else out)
+        middle = x if spec.parallel else hook("resid_mid", x + out)
+        name = "attn_norm" if spec.wiring == "parallel_one_norm" else "mlp_norm"
+        read = middle if post_norm else self.norm(w, name, middle)
+        pre = hook("mlp_pre", linear(w, "gate" if spec.gated else "up", read))
+        post = ACTIVATIONS[spec.activation](pre) * (linear(w, "up", read) if spec.gated else 1)
+        down = linear(w, "down", hook("mlp_post", post))
+        down = hook("mlp_out", self.norm(w, name, down) if post_norm else down)
+        return hook("resid_post", middle + down + (out if spec.parallel else 0))
+
+    def attention(self, layer, x, hook):
+        spec, w, how, n = self.spec, self.blocks[layer], self.spec.attention[layer], len(x)
+
+        def heads(name):
+            y = linear(w, name, x)
+            if name != "v" and spec.qk_norm == "all_heads":
+                y = self.norm(w, name + "_norm", y)
+            y = y.reshape(n, -1, spec.head_dim)
+            if name != "v" and spec.qk_norm == "per_head":
+                y = self.norm(w, name + "_norm", y)
+            y = hook(name, y)
+            return np.repeat(y, spec.heads // y.shape[1], 1)
+
+        q, k, v = rotate(how.rope, heads("q")), rotate(how.rope, heads("k")), heads("v")
+        distance = np.arange(n)[:, None, None] - np.arange(n)
+        seen = (distance >= 0) & (distance < (how.window or n))
+        scores = hook("scores", np.einsum("qhd,khd->qhk", q, k) * how.scale * seen)
+        pattern = hook("pattern", softmax(np.where(seen, scores, -np.inf))) * seen
+        z = hook("z", np.einsum("qhk,khd->qhd", pattern, v))
+        each = np.einsum("qhd,hde->qhe", z, w["o"].reshape(spec.heads, spec.head_dim, -1))
+        return hook("head_out", each).sum(1) + w.get("o_bias", 0)
+
+
+def linear(w, name, x):
+    return x @ w[name] + w.get(name + "_bias", 0)
+
+
+def rotate(rope, x):
+    if rope is None:
+        return x
+    half = len(rope.frequencies)
+    real = np.arange(half) * (2 if rope.interleaved else 1)
+    imaginary = real + (1 if rope.interleaved else half)
+    turn = rope.gain * np.exp(1j * np.arange(len(x))[:, None, None] * np.array(rope.frequencies))
+    turned, x = (x[..., real] + 1j * x[..., imaginary]) * turn, x.copy()
+    x[..., real], x[..., imaginary] = turned.real, turned.imag
+    return x
