@@ -18,7 +18,8 @@ from jaxinterp.engine import costs
 from jaxinterp.engine.forward import run_eagerly
 from jaxinterp.engine.regions import axis_sizes, stages
 from jaxinterp.errors import InputError, suggest
-from jaxinterp.models.block import wide
+from jaxinterp.models.block import norm, wide
+from jaxinterp.models.network import Network
 from jaxinterp.models.spec import Spec
 from jaxinterp.prompts import Batch
 from jaxinterp.tokens import Codec
@@ -37,8 +38,9 @@ _SHORT = {
     "result": "head_out",
     "pre": "mlp_pre",
     "post": "mlp_post",
-    "normalized": "final_norm",
 }
+# The site `final_norm` includes the gain and bias. TransformerLens also has a hook before them.
+_FINAL = {"normalized": "ln_final.hook_normalized", "final_norm": "ln_final.hook_out"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class HookPoint:
     name: str
 
     def layer(self) -> int:
-        layer = sites.parse_site(self.name)[1]
+        layer = None if self.name in _FINAL.values() else sites.parse_site(self.name)[1]
         if layer is None:
             raise InputError(f"{self.name!r} lies outside the layers. Check hook.name first.")
         return layer
@@ -66,10 +68,10 @@ class Cache(dict[str, np.ndarray]):
 
     def __missing__(self, key: Any) -> np.ndarray:
         short, layer = (*key, None)[:2] if isinstance(key, tuple) else (key, None)
-        site = _SHORT.get(short, short)
+        site = _SHORT.get(str(short), str(short))
         if isinstance(layer, int) and layer < 0:
             layer += self.layers
-        name = sites.hook_name(site, layer) if site in sites.SITES else key
+        name = _name(site, layer) if site in (*sites.SITES, *_FINAL) else key
         if name not in self:
             raise _NotCached(f"The cache holds no {key!r}. {suggest(name, self)}")
         return self[name]
@@ -97,6 +99,7 @@ def run_with_cache(
     held = sum(
         math.prod(axis_sizes(spec, batch, site)[axis] for axis in sites.features(site))
         for site, _ in points
+        if site != "normalized"
     )
     return _run(model, batch, {point: [keep] for point in points}, held), cache
 
@@ -124,8 +127,12 @@ def _run(model: "Model", batch: Batch, hooks: Hooks, held: int) -> np.ndarray:
     size = 4 * batch.tokens.size * (held + model.spec.vocab)
     advice = "Give fewer prompts or a names_filter, or use model.record."
     costs.require_room(size, "The logits and activations", advice, on_device=False)
-    logits = run_eagerly(model.network, batch, lambda stage: _Tap(model.spec, batch, hooks, stage))
+    logits = run_eagerly(model.network, batch, _Tap(model.network, batch, hooks).at_stage)
     return np.where(batch.valid[:, :, None], logits, 0)
+
+
+def _name(site: str, layer: int | None) -> str:
+    return _FINAL[site] if site in _FINAL else sites.hook_name(site, layer)
 
 
 def _all_but_results(name: str) -> bool:
@@ -134,11 +141,11 @@ def _all_but_results(name: str) -> bool:
 
 def _points(spec: Spec, names: Names) -> list[Point]:
     known = {
-        sites.hook_name(site, stage): (site, stage)
+        _name(site, stage): (site, stage)
         for site in sites.SITES
         for stage in stages(spec, site)
         if not (site == "resid_mid" and spec.parallel)
-    }
+    } | {_FINAL["normalized"]: ("normalized", spec.layers)}
     if callable(names):
         chosen = list(filter(names, known))
     else:
@@ -154,26 +161,38 @@ def _points(spec: Spec, names: Names) -> list[Point]:
     return [known[name] for name in dict.fromkeys(chosen)]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Tap:
-    spec: Spec
+    network: Network
     batch: Batch
     hooks: Hooks
-    stage: int
+    stage: int = -1
+    previous: Any = None  # the value at the site before
+
+    def at_stage(self, stage: int) -> "_Tap":
+        self.stage = stage
+        return self
 
     def wants(self, site: str) -> bool:
         return (site, self.stage) in self.hooks
 
     def __call__(self, site: str, value: jax.Array) -> jax.Array:
-        if not self.wants(site):
-            return value
+        if site == "final_norm" and self.wants("normalized"):
+            outer = self.network.outer
+            bare = norm(self.network.spec, {site: jnp.ones(())}, site, self.previous)
+            value = self._hooked("normalized", bare) * outer[site] + outer.get(f"{site}_bias", 0)
+        self.previous = self._hooked(site, value) if self.wants(site) else value
+        return self.previous
+
+    def _hooked(self, site: str, value: jax.Array) -> jax.Array:
+        has_keys = site in ("scores", "pattern")
         shown = np.array(value, wide(value.dtype))
         shown[~self.batch.valid] = 0
-        if sites.has_keys(site):
+        if has_keys:
             shown = shown.swapaxes(1, 2)  # head before query
         if site == "scores":
-            shown = np.where(self._visible()[:, None], shown, -np.inf)
-        hook = HookPoint(sites.hook_name(site, self.stage))
+            shown = np.where(self._visible()[:, None], shown, np.finfo(shown.dtype).min)
+        hook = HookPoint(_name(site, self.stage))
         for fn in self.hooks[site, self.stage]:
             result = fn(shown, hook=hook) if _takes_keyword(fn) else fn(shown, hook)
             if result is None:
@@ -185,12 +204,12 @@ class _Tap:
                     f"{shown.shape}, or None."
                 )
             shown = np.array(result, shown.dtype)
-        return jnp.asarray(shown.swapaxes(1, 2) if sites.has_keys(site) else shown, value.dtype)
+        return jnp.asarray(shown.swapaxes(1, 2) if has_keys else shown, value.dtype)
 
     def _visible(self) -> np.ndarray:
         columns = np.arange(self.batch.width)
         distance = columns[:, None] - columns
-        window = self.spec.attention[self.stage].window
+        window = self.network.spec.attention[self.stage].window
         near = distance < (self.batch.width if window is None else window)
         return (distance >= 0) & near & self.batch.valid[:, None]
 

@@ -13,13 +13,12 @@ from jaxtyping import Array, Float, Int
 from jaxinterp.arrays import NamedArray, is_named, sizes
 from jaxinterp.attention import head_scores
 from jaxinterp.errors import InputError, size_text
-from jaxinterp.model import Model
+from jaxinterp.model import Model, codec
 from jaxinterp.models import block
 from jaxinterp.models.network import Weights
 from jaxinterp.models.spec import Spec
 from jaxinterp.prompts import as_prompts
 from jaxinterp.selections import at
-from jaxinterp.tokens import Codec
 
 __all__ = ["direct_attribution", "head_scores", "neurons", "residual"]
 
@@ -274,12 +273,12 @@ def _token_ids(model: Model, tokens: Tokens) -> np.ndarray:
 
 
 def _answer_ids(model: Model, prompts: Any, answers: Any) -> np.ndarray:
-    codec, prompts = Codec(model.spec, model.tokenizer), as_prompts(prompts)
-    ids = codec.answers(prompts, codec.batch(prompts), answers)
+    coder, prompts = codec(model), as_prompts(prompts)
+    ids = coder.answers(prompts, coder.batch(prompts), answers)
     for row, tokens in enumerate(ids):
         if len(tokens) != 1:
             raise InputError(
                 f"A logit belongs to one token, and the answer to prompt {row} is "
-                f"{codec.show(tokens)}. Move all but the token of interest into the prompt."
+                f"{coder.show(tokens)}. Move all but the token of interest into the prompt."
             )
     return np.ravel(ids)

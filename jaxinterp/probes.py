@@ -20,7 +20,8 @@ from jaxinterp.selections import at
 __all__ = ["Settings", "direction", "fit", "scan"]
 
 _FEATURE_AXES = ("embed", "neuron", "head_dim")
-_ADAM = optax.scale_by_adam()
+# Training is short and gradients fade fast. With the usual b2 the first ones would freeze the rest.
+_ADAM = optax.scale_by_adam(b2=0.9)
 _CLASS_BUCKET = 64  # class counts are rounded up to this, so that similar tasks share a compile
 
 
@@ -32,6 +33,7 @@ class Settings:
     steps: int = 100
     batch: int = 256
     learning_rate: float | None = None  # None is 0.5 / sqrt(features)
+    l2: float = 1.0  # times half the squared weights, added to the loss summed over prompts
     control: bool = True  # also train on shuffled labels
     keep_weights: bool = True
     memory: float = 1e9  # bytes for recorded values, and again for the probes in training
@@ -40,6 +42,8 @@ class Settings:
     def __post_init__(self) -> None:
         if not 0 < self.held_out < 1:
             raise InputError(f"held_out is {self.held_out}. Give a share between 0 and 1.")
+        if not self.l2 >= 0:
+            raise InputError(f"l2 is {self.l2}. Give 0 or more.")
         for name in ("steps", "batch", "learning_rate", "memory"):
             value = getattr(self, name)
             if value is not None and not value > 0:
@@ -297,9 +301,10 @@ def _train(
     params = jax.device_put((np.zeros((probes, width, padded), np.float32), bias))
     state = _start(params)
     peak = 0.5 / width**0.5 if settings.learning_rate is None else settings.learning_rate
+    l2 = np.float32(settings.l2 / len(task.train))
     for step, rows in enumerate(task.batches):
         rate = np.float32(peak * (1 + np.cos(np.pi * step / settings.steps)) / 2)
-        params, state = _step(params, state, x[:, rows], y[rows], rate, regress)
+        params, state = _step(params, state, x[:, rows], y[rows], rate, l2, regress)
     weights, bias = (np.asarray(p)[..., :outputs] for p in params)
     return weights * spread, bias * spread + centre
 
@@ -315,13 +320,17 @@ def _step(
     x: Float[Array, "probe batch feature"],
     y: Array,
     rate: Array,
+    l2: Array,
     regress: bool,
 ) -> tuple[Params, optax.OptState]:
     def loss(probe: Params, x: Array) -> Array:
-        out = jnp.matmul(x, probe[0], precision="highest") + probe[1]
+        weights, bias = probe
+        out = jnp.matmul(x, weights, precision="highest") + bias
         if regress:
-            return optax.l2_loss(out[:, 0], y).mean()
-        return optax.softmax_cross_entropy(out, jax.nn.one_hot(y, out.shape[-1])).mean()
+            errors = optax.l2_loss(out[:, 0], y)
+        else:
+            errors = optax.softmax_cross_entropy(out, jax.nn.one_hot(y, len(bias)))
+        return errors.mean() + l2 * optax.l2_loss(weights).sum()
 
     updates, state = _ADAM.update(jax.vmap(jax.grad(loss))(params, x), state)
     return jax.tree.map(lambda p, update: p - rate * update, params, updates), state

@@ -69,7 +69,7 @@ def indirect_object(
     bos: bool | None = None,
     seed: int = 0,
 ) -> Task:
-    """ "When Mary and John got to the store, John gave a book to" -> " Mary" (Wang et al. 2022).
+    """`When Mary and John got to the store, John gave a book to` -> ` Mary` (Wang et al. 2022).
 
     The indirect object comes first in even prompts (ABBA) and second in odd ones (BABA). The
     positions are `IO`, `S1`, `S2` and `end`. An "abc" source has three unrelated names; a "swap"
@@ -104,7 +104,7 @@ def indirect_object(
 
 
 def greater_than(model: Model, n: int = 100, *, bos: bool | None = None, seed: int = 0) -> Task:
-    """ "The war lasted from the year 1732 to the year 17" -> 33 to 99 (Hanna et al. 2023).
+    """`The war lasted from the year 1732 to the year 17` -> 33 to 99 (Hanna et al. 2023).
 
     Start years end in 02 to 98, evenly, and the source's ends in 01. The positions are `XX1` (the
     century), `YY` and `end`. The metric is the probability of the later two-digit endings minus
@@ -141,6 +141,11 @@ def greater_than(model: Model, n: int = 100, *, bos: bool | None = None, seed: i
 
     def probability_difference(logits: NamedArray) -> NamedArray:
         probabilities = jax.nn.softmax(logits.unwrap("prompt", "vocab"))
+        if len(probabilities) != n:
+            raise InputError(
+                f"This metric is for the task's {n} prompts, not {len(probabilities)}. "
+                "Make a task with another n."
+            )
         return named(jnp.sum(probabilities[:, columns] * signs, -1), "prompt")
 
     return Task(
@@ -196,8 +201,8 @@ def _single_tokens(model: Model, words: Sequence[str], what: str, *, least: int)
     lead = _encode(model, "the")
     kept = []
     for word in words:
-        *start, last = _encode(model, f"the {word}") or [None]
-        if last is not None and start == lead and model.tokenizer.decode([last]).strip() == word:
+        ids = _encode(model, f"the {word}")
+        if ids[:-1] == lead and model.tokenizer.decode(ids[-1:]).strip() == word:
             kept.append(word)
     if len(kept) < least:
         raise InputError(

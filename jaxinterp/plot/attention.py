@@ -29,7 +29,7 @@ def attention(
     if pairs.ndim != 2 or pairs.shape[1] != 2 or len(pairs) > _MAX_PANELS:
         raise InputError(f"heads is {heads!r:.80}. Give 1 to {_MAX_PANELS} (layer, head) pairs.")
     labels = _labels(model, prompts)
-    patterns = {}
+    patterns: dict[tuple[int, int], np.ndarray] = {}
     for layer in dict.fromkeys(pairs[:, 0]):
         chosen = list(dict.fromkeys(pairs[pairs[:, 0] == layer, 1]))
         mean = model.record_mean(prompts, at("pattern", layer=layer, head=chosen))
