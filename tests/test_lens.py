@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+import tiny
+
+import jaxinterp as ji
+
+PROMPTS = [[5, 9, 2, 77, 31, 8], [60, 3, 14]]
+ANSWERS, DISTRACTORS = [7, 100], [0, 42]
+# One of each wiring and norm; GPT-J's unembedding has a bias.
+WIRINGS = ["llama", "gpt2", "gptj", "olmo2"]
+
+
+def centre(logits):
+    return logits - logits.mean(-1, keepdims=True)
+
+
+def last_logits(model):
+    return np.asarray(model.run(PROMPTS).unwrap("prompt", "position", "vocab"))[:, -1]
+
+
+@pytest.mark.parametrize("family", WIRINGS)
+def test_the_last_stream_gives_the_models_logits(family, monkeypatch):
+    model = tiny.load(family)
+    stream, logits = model.record(PROMPTS, ji.at("resid_post", position=-1)), last_logits(model)
+    raw = ji.lens.residual(model, stream, centred=False)
+    np.testing.assert_allclose(raw.isel(layer=-1), logits, atol=1e-4)
+    some = ji.lens.residual(model, stream, tokens=[9, 4]).isel(layer=-1)
+    np.testing.assert_allclose(some, centre(logits)[:, [9, 4]], atol=1e-4)
+    monkeypatch.setattr(ji.lens, "_BLOCK", 4 * 101)  # 6 rows, so the second block is padded
+    top = ji.lens.residual(model, stream, top=3).isel(layer=-1)
+    np.testing.assert_array_equal(top.vocab, np.argsort(-logits)[:, :3])
+    np.testing.assert_allclose(top, -np.sort(-centre(logits))[:, :3], atol=1e-4)
+
+
+@pytest.mark.parametrize("family", WIRINGS)
+def test_a_dominant_neuron_moves_the_logits_along_its_lens(family):
+    """With all else in the stream removed, opposite activations differ by the neuron alone."""
+    model = tiny.load(family)
+
+    def logits(activation):
+        def only(value, hook):
+            value[:] = 0
+            if hook.name.endswith("post"):
+                value[..., 11] = activation
+
+        names = ["blocks.2.hook_resid_pre", "blocks.2.hook_attn_out", "blocks.2.mlp.hook_post"]
+        return model.run_with_hooks(PROMPTS, fwd_hooks=[(name, only) for name in names])[0, -1]
+
+    moved = centre(np.asarray(logits(1e6) - logits(-1e6)))
+    lens = ji.lens.neurons(model, 2, [3, 11]).sel(neuron=11).values
+    np.testing.assert_allclose(
+        lens / np.linalg.norm(lens), moved / np.linalg.norm(moved), atol=1e-4
+    )
+    top = ji.lens.neurons(model, -1, 11, top=2)
+    assert top.dims == ("rank",) and top.vocab.values.tolist() == np.argsort(-moved)[:2].tolist()
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_direct_attributions_sum_to_the_logit(family):
+    model = tiny.load(family)
+    logits = last_logits(model)
+    for options, expected in [
+        ({"centred": False}, logits[[0, 1], ANSWERS]),
+        ({}, centre(logits)[[0, 1], ANSWERS]),
+        ({"distractors": DISTRACTORS}, logits[[0, 1], ANSWERS] - logits[[0, 1], DISTRACTORS]),
+    ]:
+        parts = ji.lens.direct_attribution(model, PROMPTS, ANSWERS, by_neuron=True, **options)
+        total = parts.heads.sum(["layer", "head"]) + parts.mlps.sum("layer")
+        np.testing.assert_allclose(total + parts.embedding + parts.bias, expected, atol=1e-4)
+        np.testing.assert_allclose(parts.logit, expected, atol=1e-4)
+        if "down" not in model.spec.biases:
+            np.testing.assert_allclose(parts.neurons.sum("neuron"), parts.mlps, atol=1e-4)
+
+
+def test_each_head_and_neuron_gets_its_own_share():
+    model = tiny.load("gpt2")
+    _, cache = model.run_with_cache(PROMPTS, names_filter=lambda name: name.startswith("blocks"))
+    outer, final = model.network.outer, np.asarray(cache["blocks.2.hook_resid_post"])[:, -1]
+    columns = np.asarray(outer["embed"])[ANSWERS] - np.asarray(outer["embed"])[DISTRACTORS]
+    gain = np.asarray(outer["final_norm"]) / np.sqrt(final.var(-1, keepdims=True) + 1e-5)
+    heads = np.asarray(cache["blocks.1.attn.hook_result"])[:, -1]
+    post = np.asarray(cache["blocks.1.mlp.hook_post"])[:, -1]
+    neurons = post[..., None] * np.asarray(model.network.blocks[1]["down"])
+    parts = ji.lens.direct_attribution(model, PROMPTS, ANSWERS, DISTRACTORS, by_neuron=True)
+    for found, outputs in [(parts.heads, heads), (parts.neurons, neurons)]:
+        expected = np.einsum("pie,pe->ip", centre(outputs), gain * columns)
+        np.testing.assert_allclose(found.sel(layer=1), expected, atol=1e-5)
+
+
+def test_tokens_are_read_and_shown_as_text():
+    model = ji.load("embedded")
+    stream = model.record("12+34=", ji.at("resid_post", layer=-1, position=-1))
+    assert ji.lens.residual(model, stream, top=1).token.item() == "46"
+    assert ji.lens.neurons(model, 0, tokens=["46", "7"]).token.values.tolist() == ["46", "7"]
+    with pytest.raises(ji.InputError, match="3 tokens"):
+        ji.lens.neurons(model, 0, tokens=["1+2"])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: ji.lens.neurons(m, 3), "no layer 3"),
+        (lambda m: ji.lens.neurons(m, 0, [48]), "no neuron 48"),
+        (lambda m: ji.lens.neurons(m, 0, tokens=[101]), "no token id 101"),
+        (lambda m: ji.lens.neurons(m, 0, tokens=["a"]), "no tokenizer"),
+        (lambda m: ji.lens.neurons(m, 0, top=0), "from 1 to 101"),
+        (lambda m: ji.lens.residual(m, ji.named(np.ones(48), "neuron")), "`embed` axis of 32"),
+        (lambda m: ji.lens.direct_attribution(m, PROMPTS, [[1, 2], [3]]), "one token"),
+    ],
+)
+def test_bad_input_is_refused(call, message):
+    with pytest.raises(ji.InputError, match=message):
+        call(tiny.load("llama"))
