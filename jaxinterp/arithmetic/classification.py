@@ -1,0 +1,309 @@
+"""Scoring every neuron against every heuristic.
+
+A heuristic that holds on k prompts scores the share of a neuron's top k prompts that satisfy it.
+Prompts that no heuristic of a family tells apart form a class. One histogram of (rank, class) per
+neuron then gives the whole family's scores, at a cost that hardly depends on the family's size.
+"""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from jaxinterp.arithmetic.grid import Grid
+from jaxinterp.arithmetic.heuristics import (
+    NUMBERS,
+    Heuristic,
+    Rule,
+    catalogue,
+    own_rules,
+    several_results,
+)
+from jaxinterp.arithmetic.settings import MAX_OPERAND, HeuristicSettings
+from jaxinterp.errors import InputError
+
+_BLOCK = 400_000  # activations ranked at once: few enough to stay in cache
+_VOTERS = 15  # top prompts that choose each value of a "several results" heuristic
+
+
+def classify(
+    activations: ArrayLike,
+    op1: ArrayLike,
+    operator: str,
+    op2: ArrayLike,
+    *,
+    logits: ArrayLike | None = None,
+    signed: bool = False,
+    heuristics: Iterable[Heuristic] = (),
+    threshold: float = 0.6,
+    max_coverage: float = 0.55,
+    centre: bool = True,
+    min_z: float = 3.0,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Score `activations[neuron, prompt]` on the problems `op1[prompt] operator op2[prompt]`.
+
+    `logits[neuron, prompt]` is each output vector's logit for the right answer. Without it,
+    conditions on the result rank by activation as those on operands do. With `signed`, for gated
+    MLPs, a ranking by activation is also tried from its negative end.
+
+    Three guards keep noise from matching: heuristics that cover over `max_coverage` of the prompts
+    are left out; activations are centred before they meet the logits; and on the prompts of a
+    direct heuristic, the sum of those products must lie `min_z` standard errors above that of
+    shuffled activations. `max_coverage=1, centre=False, min_z=0` is the paper's rule.
+
+    The result holds `score[neuron, heuristic]` and `match`, with each heuristic's `kind`. A
+    "several results" heuristic is NaN for every neuron but those that it was taken from.
+    """
+    settings = HeuristicSettings(
+        threshold=threshold, max_coverage=max_coverage, centre=centre, min_z=min_z
+    )
+    grid = Grid(operator, _operands(op1, "op1"), _operands(op2, "op2"))
+    values = _matrix(activations, "activations")
+    weights = None if logits is None else _matrix(logits, "logits")
+    shapes = {values.shape[1:], grid.op1.shape, grid.op2.shape}
+    if len(shapes) > 1 or (weights is not None and weights.shape != values.shape):
+        raise InputError(
+            f"activations has the shape {values.shape}, logits {np.shape(weights)}, op1 "
+            f"{grid.op1.shape} and op2 {grid.op2.shape}. Give [neuron, prompt] for the first two "
+            "and [prompt] for the others."
+        )
+    if (operator == "/" and not grid.op2.all()) or (grid.result < 0).any():
+        raise InputError("Some problems divide by 0 or have a negative result. Leave them out.")
+    own = list(heuristics)
+    rules = catalogue(grid, settings, own)
+    warn_of_unused(rules, grid, settings, own)
+    scorer = Scorer(grid, rules, settings, signed=signed, rng=np.random.default_rng(seed))
+    return scorer.score(values, weights, np.arange(len(grid)))[0]
+
+
+def warn_of_unused(
+    rules: Sequence[Rule], grid: Grid, settings: HeuristicSettings, own: Iterable[Heuristic]
+) -> None:
+    used = {rule.name for rule in rules}
+    for rule in own_rules(settings, own):
+        if rule.name not in used:
+            warnings.warn(
+                f"The heuristic {rule.name!r} is left out for {grid.operator}: it holds on "
+                f"{rule.holds(grid).mean():.0%} of the grid, and must hold on some but at most "
+                f"{settings.max_coverage:.0%} (max_coverage).",
+                stacklevel=3,
+            )
+
+
+def _operands(values: ArrayLike, name: str) -> np.ndarray:
+    array = np.asarray(values)
+    if (
+        array.dtype.kind not in "iu"
+        or not array.size
+        or array.min() < 0
+        or array.max() > MAX_OPERAND
+    ):
+        raise InputError(f"{name} must hold integers from 0 to {MAX_OPERAND}, one per prompt.")
+    return array.astype(np.int64)
+
+
+def _matrix(values: Any, name: str) -> np.ndarray:
+    array = np.asarray(values)
+    if array.ndim != 2 or not array.size:
+        raise InputError(f"{name} has the shape {array.shape}. Give [neuron, prompt].")
+    return array
+
+
+class _Family:
+    """Heuristics that share a ranking and a division of the prompts into classes."""
+
+    def __init__(self, grid: Grid, rules: Sequence[Rule], columns: list[int]) -> None:
+        own = [rules[column] for column in columns]
+        self.direct = own[0].direct
+        if own[0].on in NUMBERS:
+            keys = getattr(grid, own[0].on)
+        else:
+            keys = np.packbits([rule.holds(grid) for rule in own], axis=0).T
+        _, first, classes = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        examples = grid[first]
+        member = np.array([rule.holds(examples) for rule in own])
+        sizes = member @ np.bincount(classes)
+        # A rare heuristic may hold on none of the prompts that are used for classifying.
+        self.columns, self.sizes = np.array(columns)[sizes > 0], sizes[sizes > 0]
+        self.classes, self.width = classes.astype(np.intp), len(first)
+        cuts, cut_of_rule = np.unique(self.sizes, return_inverse=True)
+        self.cuts = len(cuts)
+        self.bin_of_rank = np.repeat(np.arange(len(cuts)), np.diff(cuts, prepend=0)) * self.width
+        rule, klass = np.nonzero(member[sizes > 0])
+        self.cells = cut_of_rule[rule] * self.width + klass
+        self.member = member[sizes > 0].T.astype(np.float32)
+        self.by_class = np.argsort(classes)
+        self.class_starts = np.searchsorted(classes[self.by_class], np.arange(self.width))
+        self.starts = np.searchsorted(rule, np.arange(len(self.sizes)))
+
+    def scores(self, order: np.ndarray) -> np.ndarray:
+        """[neuron, heuristic], from each neuron's prompts in rank order."""
+        neurons, size = len(order), self.cuts * self.width
+        bins = self.classes.take(order[:, : len(self.bin_of_rank)])
+        bins += self.bin_of_rank
+        bins += np.arange(neurons)[:, None] * size
+        counts = np.bincount(bins.ravel(), minlength=neurons * size)
+        counts = counts.reshape(neurons, self.cuts, self.width)
+        within = np.cumsum(counts, axis=1, out=counts).reshape(neurons, size)
+        return np.add.reduceat(within.take(self.cells, axis=1), self.starts, axis=1) / self.sizes
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """[neuron, heuristic]: the sum over the prompts that satisfy each heuristic."""
+        by_class = np.add.reduceat(values.take(self.by_class, axis=1), self.class_starts, axis=1)
+        return by_class @ self.member
+
+
+class _Contribution:
+    """Activation times logit, for a block of neurons."""
+
+    def __init__(self, values: np.ndarray, logits: np.ndarray, settings: HeuristicSettings) -> None:
+        # In float64 a constant's mean is exact. A residue would rank prompts by their logit.
+        centred = values - values.mean(1, keepdims=True, dtype=np.float64).astype(np.float32)
+        self.logits, self.min_z = logits.astype(np.float32, copy=False), settings.min_z
+        self.product, self.spread = centred * self.logits, centred.std(1, keepdims=True)
+        self.order = np.argsort(
+            -(self.product if settings.centre else values * self.logits), axis=1
+        )
+
+    def beyond_chance(self, sums: Callable[[np.ndarray], np.ndarray]) -> np.ndarray | bool:
+        """Whether a neuron adds more on a heuristic's prompts than it would if shuffled.
+
+        Centring is not enough: most activations of a sparse neuron lie just below their mean, and
+        the logit's sign alone then sorts them by result.
+        """
+        if not self.min_z:
+            return True
+        return sums(self.product) > self.min_z * self.spread * np.sqrt(sums(self.logits**2))
+
+
+class _Scored(NamedTuple):
+    scores: np.ndarray
+    matches: np.ndarray
+    several: list[tuple[tuple[int, ...], float]]  # per neuron: its set of results and the score
+
+
+class Scorer:
+    """Scores neurons on some rows of a grid, all of them by default."""
+
+    def __init__(
+        self,
+        grid: Grid,
+        rules: Sequence[Rule],
+        settings: HeuristicSettings,
+        *,
+        signed: bool,
+        rng: np.random.Generator,
+        rows: np.ndarray | None = None,
+    ) -> None:
+        # A sort breaks ties by position, so the prompts are shuffled first.
+        self.rows = rng.permutation(np.arange(len(grid)) if rows is None else rows)
+        self.grid, self.rules = grid[self.rows], list(rules)
+        self.settings, self.signed = settings, signed
+        groups: dict[tuple[str, bool], list[int]] = {}
+        for column, rule in enumerate(rules):
+            groups.setdefault((rule.on, rule.direct), []).append(column)
+        families = [_Family(self.grid, rules, columns) for columns in groups.values()]
+        self.families = [family for family in families if family.cuts]
+
+    def score(
+        self,
+        activations: np.ndarray,
+        logits: np.ndarray | None,
+        answer: np.ndarray,
+        shuffle: np.random.Generator | None = None,
+    ) -> tuple[xr.Dataset, list[Rule]]:
+        """The scores and their heuristics. `logits[:, answer]` must line up with `activations`.
+
+        `shuffle` deals each neuron's activations out to random prompts, as a control.
+        """
+        step = max(1, _BLOCK // len(self.rows))
+        blocks = [slice(start, start + step) for start in range(0, len(activations), step)]
+        dealers = [None] * len(blocks) if shuffle is None else shuffle.spawn(len(blocks))
+        columns = answer[self.rows]
+
+        def work(block: slice, dealer: Any) -> _Scored:
+            values = activations[block].take(self.rows, axis=1).astype(np.float32, copy=False)
+            if dealer is not None:
+                values = dealer.permuted(values, axis=1)
+            weights = None if logits is None else logits[block].take(columns, axis=1)
+            return self._block(values, weights)
+
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            parts = list(pool.map(work, blocks, dealers))
+        found = [several for part in parts for several in part.several]
+        sets = {values: i for i, values in enumerate(sorted({v for v, _ in found if v}))}
+        extra = np.full((len(activations), len(sets)), np.nan)
+        for neuron, (values, score) in enumerate(found):
+            if values:
+                extra[neuron, sets[values]] = score
+        scores = np.hstack([np.concatenate([part.scores for part in parts]), extra])
+        matches = np.hstack([np.concatenate([part.matches for part in parts]), ~np.isnan(extra)])
+        rules = self.rules + [several_results(values) for values in sets]
+        axes = ("neuron", "heuristic")
+        result = xr.Dataset(
+            {"score": (axes, scores), "match": (axes, matches)},
+            coords={
+                "heuristic": np.array([rule.name for rule in rules], str),
+                "kind": ("heuristic", np.array([rule.kind for rule in rules], str)),
+                "direct": ("heuristic", np.array([rule.direct for rule in rules], bool)),
+            },
+        )
+        return result, rules
+
+    def _block(self, values: np.ndarray, logits: np.ndarray | None) -> _Scored:
+        if not np.isfinite(values).all() or (logits is not None and not np.isfinite(logits).all()):
+            raise InputError("The activations or logits hold NaN or infinity. Drop those neurons.")
+        rising = np.argsort(values, axis=1)
+        indirect = [rising[:, ::-1], rising] if self.signed else [rising[:, ::-1]]
+        added = None if logits is None else _Contribution(values, logits, self.settings)
+        direct = indirect if added is None else [added.order]
+        scores = np.zeros((len(values), len(self.rules)))
+        matches = np.zeros(scores.shape, bool)
+        for family in self.families:
+            orders = direct if family.direct else indirect
+            found = np.max([family.scores(order) for order in orders], axis=0)
+            passed = found >= self.settings.threshold
+            if family.direct and added is not None and passed.any():
+                passed &= added.beyond_chance(family.sums)
+            scores[:, family.columns], matches[:, family.columns] = found, passed
+        if self.grid.operator != "/":
+            return _Scored(scores, matches, [])
+        tries = zip(*(self._several(order, added) for order in direct), strict=True)
+        return _Scored(scores, matches, [max(sets, key=lambda one: one[1]) for sets in tries])
+
+    def _several(
+        self, order: np.ndarray, added: _Contribution | None
+    ) -> list[tuple[tuple[int, ...], float]]:
+        """For each neuron, its best matching set of 2 to 4 results, or an empty one.
+
+        Each value is the commonest result among the top prompts that the earlier values leave.
+        """
+        ranked, neurons = self.grid.result[order], np.arange(len(order))
+        taken = np.zeros(ranked.shape, bool)
+        best: list[tuple[tuple[int, ...], float]] = [((), 0.0)] * len(order)
+        chosen = np.zeros((len(order), 0), int)
+        for count in range(1, min(4, len(np.unique(self.grid.result))) + 1):
+            voters = np.argsort(taken, axis=1, kind="stable")[:, :_VOTERS]
+            votes, free = ranked[neurons[:, None], voters], ~taken[neurons[:, None], voters]
+            support = (votes[:, :, None] == votes[:, None, :]).sum(2) * free
+            chosen = np.column_stack([chosen, votes[neurons, support.argmax(1)]])
+            taken |= ranked == chosen[:, -1:]
+            size = taken.sum(1)
+            score = (taken & (np.arange(taken.shape[1]) < size[:, None])).sum(1) / size
+            passed = size <= self.settings.max_coverage * taken.shape[1]
+            passed &= (score >= self.settings.threshold) & (count > 1)
+            if added is not None and passed.any():
+                inside = (self.grid.result == chosen[:, :, None]).any(1)
+                sums = partial(np.sum, axis=1, keepdims=True, where=inside)
+                passed &= np.ravel(added.beyond_chance(sums))
+            for i in np.flatnonzero(passed):
+                if score[i] > best[i][1]:
+                    best[i] = (tuple(sorted(chosen[i].tolist())), float(score[i]))
+        return best

@@ -1,0 +1,220 @@
+"""When heuristics appear in training: the study's later stages at each checkpoint."""
+
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from jaxinterp import checkpoints
+from jaxinterp.arithmetic import dynamics_report, survey
+from jaxinterp.arithmetic.estimates import jsonable
+from jaxinterp.arithmetic.heuristics import Heuristic
+from jaxinterp.arithmetic.knockout import CHOICES
+from jaxinterp.arithmetic.pipeline import Grids, OperatorRun, TaskRun
+from jaxinterp.arithmetic.settings import DynamicsSettings
+from jaxinterp.arithmetic.stages import FORMAT_VERSION, Stages, claim_folder, write_arrays
+from jaxinterp.arithmetic.study import check_settings
+from jaxinterp.errors import InputError
+from jaxinterp.files.config import read_config
+from jaxinterp.files.output import write_atomic
+from jaxinterp.model import Model
+from jaxinterp.sweeps.manifest import digest
+
+KEPT = ("all", "shared", "none")
+Pair = tuple[int, int, str]  # layer, neuron, heuristic
+
+
+def run_dynamics(
+    config: str | Path = "embedded",
+    *,
+    out: str | Path,
+    model: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    heuristics: Iterable[Heuristic] = (),
+    delete_downloads: bool = False,
+    mesh: Mapping[str, int] | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Follow the last checkpoint's heuristics back through training, and write a report to `out`.
+
+    The arguments are those of `run_study`, with a config that has a `[dynamics]` table and a model
+    that has checkpoints. Each finished checkpoint is kept for a rerun. Returns the summary.
+    """
+    changes = {**(overrides or {}), **({} if model is None else {"model": str(model)})}
+    settings = read_config(config, DynamicsSettings, changes, kind="checkpoints")
+    if settings.model is None:
+        raise InputError("No model is named. Pass one, or set `model` in the config.")
+    own, out = list(heuristics), Path(out)
+    check_settings(settings, own)
+    found = checkpoints.find(settings.model, steps=settings.dynamics.steps)
+    if len(found) < 2:
+        raise InputError(f"Only {found[0].revision} was found or chosen. Give two or more steps.")
+    claim_folder(out, "jaxinterp.dynamics", settings.model, found[0].model)
+    analysis = _Analysis(settings, own)
+    # Choosing more steps, or moving the model, must not discard the checkpoints already done.
+    key = [dataclasses.asdict(settings) | {"model": None, "dynamics": None}, own]
+
+    def series(fn: Any, chosen: Sequence[checkpoints.Checkpoint], key: object) -> xr.Dataset:
+        return checkpoints.run(
+            found[0].model,
+            fn,
+            steps=[checkpoint.revision for checkpoint in chosen],
+            store=out / "checkpoints" / digest(key),
+            key=digest(key),
+            delete_downloads=delete_downloads,
+            dtype=settings.dtype,
+            mesh=mesh,
+            progress=progress,
+        )
+
+    final = series(analysis.final, found[-1:], key).isel(step=0)
+    skipped = dict(zip(settings.operators, final["skipped"].values.tolist(), strict=True))
+    result = None
+    if final.sizes["task"]:
+        key.append([found[-1].revision, found[-1].version])
+        result = series(lambda model: analysis.compare(model, final), found, key)
+        result.attrs = {"format_version": FORMAT_VERSION}
+        write_arrays(result, out / "arrays" / "dynamics.zarr")
+    summary = jsonable(
+        {
+            "format_version": FORMAT_VERSION,
+            "model": settings.model,
+            "checkpoints": [checkpoint.revision for checkpoint in found],
+            "skipped": {operator: why for operator, why in skipped.items() if why},
+            "tasks": {} if result is None else dynamics_report.summarize(result, settings),
+            "settings": dataclasses.asdict(settings),
+        }
+    )
+    write_atomic(out / "summary.json", json.dumps(summary, indent=2) + "\n")
+    dynamics_report.write(out, summary, result)
+    return summary
+
+
+def _pairs(where: xr.Dataset, scored: xr.Dataset) -> list[Pair]:
+    neuron, heuristic = np.nonzero(scored["match"].values)
+    columns = where["layer"].values[neuron], where["index"].values[neuron]
+    names = scored["heuristic"].values[heuristic]
+    return list(zip(*(column.tolist() for column in (*columns, names)), strict=True))
+
+
+def _padded(values: np.ndarray, length: int) -> np.ndarray:
+    padding = [(0, 0)] * (values.ndim - 1) + [(0, length - values.shape[-1])]
+    return np.pad(values.astype(float), padding, constant_values=np.nan)
+
+
+class _Analysis:
+    """What is done to one checkpoint. It keeps no model, so that only one is in memory."""
+
+    def __init__(self, settings: DynamicsSettings, own: list[Heuristic]) -> None:
+        self.settings, self.own = settings, own
+
+    def runs(self, model: Model) -> dict[str, OperatorRun]:
+        grids, stages = Grids(self.settings.prompts, model.tokenizer), Stages(None, progress=False)
+        return {
+            operator: OperatorRun(model, grids, operator, self.settings, stages, self.own)
+            for operator in self.settings.operators
+        }
+
+    def final(self, model: Model) -> xr.Dataset:
+        """The last checkpoint's late layers and (neuron, heuristic) pairs."""
+        runs = self.runs(model)
+        tasks, pairs, skipped = [], [], []
+        for run in runs.values():
+            reason = run.skipped
+            found = [] if reason else [(t, _pairs(t.classified, t.classified)) for t in run.studied]
+            tasks += [task for task, own in found if own]
+            pairs += [(task.task.name, *pair) for task, own in found for pair in own]
+            if not reason and not any(own for _, own in found):
+                reason = "No top neuron of the last checkpoint matches a heuristic."
+            skipped.append(reason)
+        columns = {"pair_task": str, "layer": int, "index": int, "heuristic": str}
+        return xr.Dataset(
+            {
+                "skipped": ("operator", skipped),
+                "first_late": ("task", np.array([task.first_late for task in tasks], int)),
+                **{
+                    name: ("pair", np.array([pair[i] for pair in pairs], kind))
+                    for i, (name, kind) in enumerate(columns.items())
+                },
+            },
+            coords={"task": np.array([task.task.name for task in tasks], str)},
+        )
+
+    def compare(self, model: Model, final: xr.Dataset) -> xr.Dataset:
+        late = dict(zip(final["task"].values, final["first_late"].values.tolist(), strict=True))
+        parts = []
+        for run in self.runs(model).values():
+            run.places = [task for task in run.places if task.task.name in late]
+            for task in run.places:
+                task.first_late = late[task.task.name]
+            for task in run.places:
+                own = final.isel(pair=final["pair_task"].values == task.task.name)
+                columns = (own[name].values.tolist() for name in ("layer", "index", "heuristic"))
+                pairs = set(zip(*columns, strict=True))
+                part = xr.merge([_present(task, pairs), _causal(task, pairs)], join="exact")
+                parts.append(part.expand_dims(task=[task.task.name]))
+        return xr.concat(parts, "task", join="outer")
+
+
+def _present(run: TaskRun, final: set[Pair]) -> xr.Dataset:
+    """Figure 10a: how many of each final neuron's heuristics it matches here, and by chance.
+
+    This needs no correct answers, so it covers checkpoints that cannot yet do the task.
+    """
+    neurons = sorted({pair[:2] for pair in final})
+    layer, index = np.array(neurons).T
+    place = np.full(len(neurons), run.task.place)
+    table = xr.Dataset(
+        coords={"place": ("neuron", place), "layer": ("neuron", layer), "index": ("neuron", index)}
+    )
+    rows = np.flatnonzero(~run.parent.held_out)
+    mapped = survey.map_neurons(run.model, run.task.tokens, table, rows, grade=False)
+    mapped = survey.for_task(mapped, run.task)
+
+    def count(pairs: Iterable[Pair]) -> tuple[str, list[int]]:
+        counts = Counter(pair[:2] for pair in final.intersection(pairs))
+        return "neuron", [counts[neuron] for neuron in neurons]
+
+    shuffle = run.parent.rng(f"{run.task.name}/present")
+    variables = {
+        "pairs": count(final),
+        "present": count(_pairs(table, run.score(mapped)[0])),
+        "present_shuffled": count(_pairs(table, run.score(mapped, shuffle)[0])),
+    }
+    return xr.Dataset(variables, {"neuron": np.arange(len(neurons))})
+
+
+def _causal(run: TaskRun, final: set[Pair]) -> xr.Dataset:
+    """Figures 10b and 10c, which are NaN where the checkpoint solves too few prompts."""
+    evaluation, knockout = run.settings.prompts.evaluation, run.settings.knockout
+    terms = np.full((len(KEPT) + 2, evaluation), np.nan)
+    faithful = np.full(len(KEPT), np.nan)
+    correct = np.full((len(CHOICES), len(knockout.counts), 0), np.nan)
+    graded = run.parent.screened
+    if not run.skipped:
+        graded, pairs = run.parent.mapped, set(_pairs(run.classified, run.classified))
+        kept = {}
+        for name, chosen in zip(KEPT, (pairs, pairs & final, set()), strict=True):
+            late = range(run.first_late, run.model.spec.layers)
+            neurons = {layer: [p[1] for p in chosen if p[0] == layer] for layer in late}
+            kept[name] = run.experiment.circuit(None, neurons)
+        found = run.experiment.faithfulness(kept, discovery=False)
+        terms = np.vstack([found["circuit"], found["model"], found["nothing"][0]])
+        faithful = found["faithfulness"].values
+        correct = run.by_prompt["correct"].values if run.by_prompt else correct
+    return xr.Dataset(
+        {
+            "accuracy": graded["correct"].mean().item(),
+            "faithfulness": ("kept", faithful),
+            "circuit": (("kept", "evaluation_prompt"), terms[:-2]),
+            "model": ("evaluation_prompt", terms[-2]),
+            "nothing": ("evaluation_prompt", terms[-1]),
+            "knockout": (("choice", "n", "knockout_prompt"), _padded(correct, knockout.prompts)),
+        },
+        coords={"kept": list(KEPT), "choice": list(CHOICES), "n": sorted(knockout.counts)},
+    )

@@ -1,0 +1,99 @@
+"""Estimates that keep their bootstrap draws, so that places can be averaged, and verdicts."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+DRAWS = 2000
+_PERMUTATIONS = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    value: float
+    draws: np.ndarray
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        low, high = np.quantile(self.draws, [0.025, 0.975])
+        return float(low), float(high)
+
+    def complement(self) -> "Estimate":
+        return Estimate(1 - self.value, 1 - self.draws)
+
+
+def exactly(value: float) -> Estimate:
+    return Estimate(float(value), np.full(DRAWS, float(value)))
+
+
+UNKNOWN = exactly(math.nan)
+
+
+def of_means(
+    rng: np.random.Generator, *samples: ArrayLike, combine: Callable[..., Any] = lambda mean: mean
+) -> Estimate:
+    """A function of the means of paired samples."""
+    arrays = [np.asarray(sample, np.float64) for sample in samples]
+    rows = rng.integers(len(arrays[0]), size=(DRAWS, len(arrays[0])))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        value = combine(*(array.mean() for array in arrays))
+        draws = combine(*(array[rows].mean(1) for array in arrays))
+    return Estimate(float(value), draws) if np.isfinite(value) else UNKNOWN
+
+
+def share(rng: np.random.Generator, flags: ArrayLike) -> Estimate:
+    """The share of true flags. Resampling them is a binomial draw."""
+    count = np.size(flags)
+    if not count:
+        return UNKNOWN
+    value = float(np.mean(np.asarray(flags)))
+    return Estimate(value, rng.binomial(count, value, DRAWS) / count)
+
+
+def faithfulness(rng: np.random.Generator, terms: Any) -> Estimate:
+    """From the per-prompt terms that `circuits.faithfulness` gives."""
+    if not np.isfinite(terms["faithfulness"]):
+        return UNKNOWN
+    samples = (terms[name] for name in ("circuit", "model", "nothing"))
+    return of_means(rng, *samples, combine=lambda kept, full, none: (kept - none) / (full - none))
+
+
+def average(estimates: Iterable[Estimate]) -> Estimate:
+    """The mean of those that could be measured."""
+    known = [estimate for estimate in estimates if not math.isnan(estimate.value)]
+    if not known:
+        return UNKNOWN
+    return Estimate(float(np.mean([e.value for e in known])), np.mean([e.draws for e in known], 0))
+
+
+def judge(estimate: Estimate, bar: float) -> dict[str, Any]:
+    """Whether the 95% interval lies above the bar, below it or across it."""
+    low, high = estimate.interval
+    verdict = "supported" if low > bar else "not supported" if high < bar else "inconclusive"
+    return {"verdict": verdict, "value": estimate.value, "low": low, "high": high, "bar": bar}
+
+
+def paired_test(rng: np.random.Generator, a: np.ndarray, b: np.ndarray) -> dict[str, float]:
+    """Cohen's d of a over b, and the two-sided p of swapping labels within pairs."""
+    difference = np.asarray(a, np.float64) - b
+    signs = rng.choice([-1, 1], (_PERMUTATIONS, len(difference)))
+    as_large = np.abs(signs @ difference) >= abs(difference.sum()) * (1 - 1e-9)
+    spread = math.sqrt((a.var(ddof=1) + b.var(ddof=1)) / 2)
+    return {
+        "effect_size": float(difference.mean() / spread) if spread else math.nan,
+        "p": float((as_large.sum() + 1) / (_PERMUTATIONS + 1)),
+    }
+
+
+def jsonable(value: Any) -> Any:
+    """With null for what could not be measured, since JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,283 @@
+"""The study's figures. Each takes the finished tasks and gives one figure for all of them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colors import Normalize, SymLogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from jaxinterp.arithmetic.heuristics import KINDS
+from jaxinterp.arithmetic.knockout import CHOICES
+from jaxinterp.arithmetic.pipeline import TaskRun
+from jaxinterp.arithmetic.summary import FAITHFUL, overlap
+from jaxinterp.plot import plain
+
+Runs = Sequence[TaskRun]
+
+CHOICE_STYLES = dict(zip(CHOICES, (("C3", "-"), ("C7", "--"), ("C0", ":")), strict=True))
+_SIGNED = matplotlib.colormaps["RdBu_r"].with_extremes(bad="0.8")
+_SHARE = (-0.04, 1.04)
+
+
+def panels(count: int, *, width: float = 2.7, height: float = 2.9) -> tuple[Figure, list[Axes]]:
+    columns = min(count, 4)
+    rows = math.ceil(count / columns)
+    width = width if columns > 2 else max(width, 4.0)
+    figure = Figure(figsize=(columns * width + 1.0, rows * height), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
+
+
+def legend(figure: Figure, axes: Sequence[Axes]) -> None:
+    """One legend under the figure, with each label once."""
+    entries = {
+        label: handle
+        for ax in axes
+        for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
+    }
+    columns = max(2, int(figure.get_figwidth() // 2.3))
+    figure.legend(
+        entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False
+    )
+
+
+def nothing_to_show(ax: Axes, why: str) -> None:
+    ax.text(0.5, 0.5, why, ha="center", va="center", transform=ax.transAxes, color="0.4")
+    ax.set(xticks=[], yticks=[])
+
+
+def _maps(
+    maps: Mapping[str, xr.DataArray], label: str, *, shares: bool, wide: bool = False
+) -> Figure:
+    """One heat map a task, on one scale."""
+    figure, axes = panels(len(maps), height=3.3 if not wide else 2.9)
+    reach = max(float(np.abs(values).max()) for values in maps.values())
+    # Indirect effects are ratios of probabilities, and span many orders of magnitude.
+    reach = max(reach, 1e-2) if np.isfinite(reach) else 1e38
+    linear = 10.0 ** min(math.floor(math.log10(reach)) - 2, 0)
+    norm = Normalize(0, 1) if shares else SymLogNorm(linear, vmin=-reach, vmax=reach)
+    for ax, (name, values) in zip(axes, maps.items(), strict=True):
+        image = ax.imshow(values, cmap="viridis" if shares else _SIGNED, norm=norm, aspect="auto")
+        for axis, dim in zip((ax.yaxis, ax.xaxis), values.dims, strict=True):
+            axis.set_label_text(str(dim).replace("_", " "))
+            if values[dim].dtype.kind in "iu":
+                axis.set_major_locator(MaxNLocator(6, integer=True))
+            else:
+                labels = [plain(text) for text in values[dim].values]
+                turned = axis is ax.xaxis and len(maps) > 2 and not wide
+                small = {"fontsize": "small"} if len(labels) > 12 else {}
+                axis.set_ticks(range(len(labels)), labels, rotation=45 * turned, **small)
+        ax.set_title(name)
+    bar = figure.colorbar(image, ax=axes, label=label)
+    if not shares:
+        powers = np.arange(math.floor(math.log10(reach)), math.log10(linear) - 0.5, -1)
+        ticks = 10.0 ** powers[:: math.ceil(len(powers) / 3)]
+        bar.set_ticks([*-ticks, 0, *ticks])
+    return figure
+
+
+def heads_at_last(runs: Runs) -> Figure:
+    maps = {run.task.name: run.patched["head_effect"].sel(role="last") for run in runs}
+    return _maps(maps, "indirect effect", shares=False)
+
+
+def heads_earlier(runs: Runs) -> Figure:
+    maps = {r.task.name: r.patched["head_effect"].drop_sel(role="last").max("role") for r in runs}
+    return _maps(maps, "estimated indirect effect", shares=False)
+
+
+def mlps(runs: Runs) -> Figure:
+    maps = {run.task.name: run.patched["mlp_effect"] for run in runs}
+    return _maps(maps, "indirect effect", shares=False)
+
+
+def attention(runs: Runs) -> Figure:
+    maps = {}
+    for run in runs:
+        texts = [text.replace(" ", "\u00b7") for text in run.patched["example"].values]
+        pattern = run.patched["attention"].assign_coords(key_position=texts)
+        maps[run.task.name] = pattern.rename(top_head="layer.head", key_position="token")
+    return _maps(maps, "mean attention", shares=True, wide=True)
+
+
+def probes(runs: Runs) -> Figure:
+    maps = {run.task.name: run.probed["accuracy"] for run in runs}
+    return _maps(maps, "held-out accuracy", shares=True)
+
+
+def _count_axis(ax: Axes, top: int, label: str) -> None:
+    ticks = [0, *(4**i for i in range(12) if 4**i < top / 2), top]
+    ax.set_xscale("symlog", linthresh=1, linscale=0.3)
+    ax.set_xticks(ticks, [str(tick) for tick in ticks])
+    ax.set(xlabel=label, ylabel="faithfulness", xlim=(-0.2, top * 1.2))
+    ax.axhline(FAITHFUL, color="0.5", linewidth=0.8, linestyle=":", label="the bar, 0.8")
+
+
+def _colour(index: int) -> Any:
+    return matplotlib.colormaps["tab20"]((2 * index + index // 10) % 20)
+
+
+def head_counts(runs: Runs) -> Figure:
+    figure, (ax,) = panels(1, width=6.5, height=4.0)
+    for i, run in enumerate(runs):
+        curve, size = run.circuit["faithfulness"], run.circuit.attrs["size"]
+        ax.plot(curve["heads"], curve, color=_colour(i), label=run.task.name)
+        ax.plot(size, curve.sel(heads=size), "o", color=_colour(i))
+    _count_axis(ax, runs[0].circuit.sizes["rank"], "heads kept")
+    legend(figure, [ax])
+    return figure
+
+
+def neuron_counts(runs: Runs) -> Figure:
+    figure, (effects, *curves) = panels(3, width=3.5, height=3.9)
+    for i, run in enumerate(runs):
+        name = "estimate" if "estimate" in run.ranking else "effect"
+        ranked = -np.sort(-run.ranking[name].values, axis=1)
+        effects.plot(np.arange(ranked.shape[1]) + 1, np.median(ranked, axis=0), color=_colour(i))
+        for ax, curve in zip(curves, run.thinned["faithfulness"], strict=True):
+            ax.plot(curve["neurons"], curve, ".-", color=_colour(i), label=run.task.name)
+            ax.set_title(f"ablated at {curve['scope'].item().replace('last', 'the last')}")
+    effects.set(xscale="log", xlabel="rank in its layer", ylabel=f"{name} (mean + deviation)")
+    effects.set_yscale("log", nonpositive="mask")
+    effects.set_title("median late layer")
+    for ax in curves:
+        _count_axis(ax, runs[0].model.spec.neurons, "neurons kept a late layer")
+    for ax in (effects, *curves):
+        ax.axvline(
+            runs[0].ranking.attrs["top"], color="0.5", linewidth=0.8, label="the top neurons"
+        )
+    legend(figure, curves)
+    return figure
+
+
+def overlaps(runs: Runs) -> Figure:
+    side = 2.6 + 0.45 * len(runs)
+    figure, (ax,) = panels(1, width=side, height=side)
+    values = np.array([[overlap(a, b)[0].value for b in runs] for a in runs])
+    image = ax.imshow(values, cmap="Blues", vmin=0, vmax=1)
+    for (row, column), value in np.ndenumerate(values):
+        colour = "white" if value > 0.6 else "black"
+        ax.text(column, row, f"{value:.2f}", ha="center", va="center", color=colour)
+    names = [run.task.name for run in runs]
+    ax.set_xticks(range(len(runs)), names, rotation=30, ha="right")
+    ax.set_yticks(range(len(runs)), names)
+    ax.set_title(f"chance: {overlap(runs[0], runs[0])[1]:.3f}")
+    figure.colorbar(image, ax=ax, label="intersection over union", shrink=0.8)
+    return figure
+
+
+def activation_maps(run: TaskRun, neurons: Sequence[int], titles: Sequence[str]) -> Figure:
+    figure, axes = panels(len(neurons), height=2.8)
+    low, high = run.settings.prompts.min_operand, run.settings.prompts.max_operand
+    cells = run.mapped["op1"].values - low, run.mapped["op2"].values - low
+    for ax, neuron, title in zip(axes, neurons, titles, strict=True):
+        values = run.mapped["activation"].values[neuron]
+        reach = np.quantile(np.abs(values), 0.995) or np.abs(values).max() or 1.0
+        grid = np.full((high - low + 1,) * 2, np.nan)
+        grid[cells] = values / reach
+        extent = (low - 0.5, high + 0.5) * 2
+        image = ax.imshow(grid, cmap=_SIGNED, vmin=-1, vmax=1, origin="lower", extent=extent)
+        ax.set(xlabel="op2", ylabel="op1")
+        ax.set_title(plain(title).replace(": ", "\n", 1), fontsize="medium")
+    figure.colorbar(image, ax=axes, label="activation, scaled to each neuron", aspect=35)
+    return figure
+
+
+def _grouped_bars(ax: Axes, runs: Runs, series: Mapping[str, tuple[str, list[float]]]) -> None:
+    for i, (name, (colour, values)) in enumerate(series.items()):
+        width = 0.8 / len(series)
+        spots = np.arange(len(runs)) - 0.4 + (i + 0.5) * width
+        bars = ax.bar(spots, values, width, label=name, color=colour)
+        ax.bar_label(bars, fmt="%.2f", fontsize="x-small", rotation=90 * (len(runs) > 2), padding=2)
+    turned: dict[str, Any] = {"rotation": 30, "ha": "right"} if len(runs) > 4 else {}
+    ax.set_xticks(range(len(runs)), [run.task.name for run in runs], **turned)
+    ax.set(ylim=(0, 1.15), ylabel="share of the top neurons")
+
+
+def classification(runs: Runs) -> Figure:
+    figure, (rates, kinds) = panels(2, width=5.2, height=4.0)
+    flags = {
+        "the model": ("0.15", [run.classified["match"].any("heuristic") for run in runs]),
+        "shuffled activations": ("0.55", [run.classified["shuffled"] for run in runs]),
+        "untrained model": ("0.8", [run.untrained["classified"] for run in runs]),
+    }
+    _grouped_bars(
+        rates, runs, {k: (c, [float(f.mean()) for f in v]) for k, (c, v) in flags.items()}
+    )
+    series = {}
+    for i, kind in enumerate(KINDS):
+        matches = [
+            r.classified["match"].values[:, r.classified["kind"].values == kind] for r in runs
+        ]
+        if any(match.size for match in matches):
+            series[kind] = f"C{i}", [match.any(1).mean() for match in matches]
+    _grouped_bars(kinds, runs, series)
+    rates.set_title("classified")
+    kinds.set_title("by type (a neuron may have several)")
+    legend(figure, [rates, kinds])
+    return figure
+
+
+def heuristic_knockout(runs: Runs) -> Figure:
+    figure, axes = panels(len(runs), height=3.4)
+    for ax, run in zip(axes, runs, strict=True):
+        ax.set_title(run.task.name)
+        if not run.by_heuristic:
+            nothing_to_show(ax, "too few heuristics")
+            continue
+        ax.plot([0, 1], [0, 1], color="0.6", linewidth=0.8, label="no difference")
+        for i, kind in enumerate(KINDS):
+            own = run.by_heuristic["accuracy"].values[run.by_heuristic["kind"].values == kind]
+            if len(own):
+                ax.plot(own[:, 1], own[:, 0], "o", color=f"C{i}", alpha=0.6, ms=4, label=kind)
+        ax.set(xlim=_SHARE, ylim=_SHARE)
+        ax.set(xlabel="accuracy on other prompts", ylabel="accuracy where it holds")
+    legend(figure, axes)
+    return figure
+
+
+def prompt_knockout(runs: Runs) -> Figure:
+    figure, axes = panels(len(runs), height=3.2)
+    for ax, run in zip(axes, runs, strict=True):
+        ax.set_title(run.task.name)
+        if not run.by_prompt:
+            nothing_to_show(ax, "too few prompts")
+            continue
+        for choice, (colour, line) in CHOICE_STYLES.items():
+            accuracy = run.by_prompt["correct"].sel(choice=choice).mean("prompt")
+            ax.plot([0, *accuracy["n"]], [1, *accuracy], f".{line}", color=colour, label=choice)
+        ax.set(ylim=_SHARE, xlabel="most neurons zeroed a layer", ylabel="accuracy")
+    legend(figure, axes)
+    return figure
+
+
+def failures(runs: Runs, name: str, label: str) -> Figure:
+    figure, axes = panels(len(runs), height=2.7)
+    for ax, run in zip(axes, runs, strict=True):
+        ax.set_title(run.task.name)
+        if not run.failures:
+            nothing_to_show(ax, "too few wrong answers")
+            continue
+        values = run.failures[name].values
+        ax.boxplot(values.T, tick_labels=["right", "wrong"], widths=0.5, showmeans=True)
+        ax.set(xlabel="answer", ylabel=label)
+    return figure
+
+
+def votes(explained: Mapping[str, xr.Dataset]) -> Figure:
+    figure, axes = panels(len(explained), width=9 / min(len(explained), 4), height=3.3)
+    for ax, (name, one) in zip(axes, explained.items(), strict=True):
+        order = np.argsort(one["value"].values)
+        value, right = one["value"].values[order], one.attrs["right"]
+        ax.plot(value, one["all"].values[order], ".-", color="0.65", ms=3, label="all top neurons")
+        ax.plot(value, one["associated"].values[order], ".-", ms=3, label="associated neurons")
+        ax.axvline(right, color="C3", linewidth=1, zorder=0, label="the right answer")
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+        ax.set(title=name, xlabel="answer", ylabel="summed activation x logit")
+    legend(figure, axes)
+    return figure

@@ -1,0 +1,180 @@
+"""Testing the heuristics: zeroing their neurons, and comparing right answers with wrong ones.
+
+`mapped` is a task's top neurons over its prompts, and `classified` their heuristics.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+
+import jaxinterp as ji
+from jaxinterp import metrics
+from jaxinterp.arithmetic.grid import DIGITS_AFTER, Task
+from jaxinterp.arithmetic.settings import KnockoutSettings
+from jaxinterp.model import Model
+
+CHOICES = ("associated", "random", "matched")
+MIN_GROUP = 5  # prompts, heuristics or pairs below which nothing is compared
+
+
+def association(classified: xr.Dataset, prompts: np.ndarray) -> np.ndarray:
+    """[prompt, neuron]: the best score among a neuron's heuristics that hold there, or else 0."""
+    score = classified["score"].where(classified["match"], 0).values
+    holds = classified["holds"].values
+    best = [score[:, holds[:, prompt]].max(1, initial=0) for prompt in prompts]
+    return np.reshape(best, (len(prompts), len(score)))
+
+
+def testable(mapped: xr.Dataset, classified: xr.Dataset, rng: np.random.Generator) -> np.ndarray:
+    """The correctly answered prompts that classification did not see, in random order."""
+    return rng.permutation(np.flatnonzero(mapped["correct"].values & classified["testable"].values))
+
+
+def _accuracy(
+    model: Model, task: Task, rows: np.ndarray, cells: Sequence[ji.Selection]
+) -> np.ndarray:
+    """[cell, prompt]: whether the answer survives zeroing each cell at the last position."""
+    swept = ji.sweep(
+        model,
+        task.prompts(rows),
+        ji.zero(ji.at("mlp_post", position=-1)),
+        over={"k": dict(enumerate(cells))},
+        metric=metrics.accuracy(task.answers(rows)),
+    )
+    return swept.transpose("k", "prompt").values
+
+
+def by_heuristic(
+    model: Model,
+    task: Task,
+    mapped: xr.Dataset,
+    classified: xr.Dataset,
+    settings: KnockoutSettings,
+    rng: np.random.Generator,
+) -> xr.Dataset:
+    """Figure 7: accuracy without one heuristic's neurons, where it holds and where it does not."""
+    pool = testable(mapped, classified, rng)[: settings.pool]
+    holds = classified["holds"].values[:, pool]
+    enough = np.minimum(holds.sum(1), (~holds).sum(1)) >= MIN_GROUP
+    chosen = np.sort(rng.permutation(np.flatnonzero(enough))[: settings.heuristics])
+    if len(chosen) < MIN_GROUP:
+        return xr.Dataset()
+    members = classified["match"].values[:, chosen].T
+    cells = []
+    for member in members:
+        mask = np.zeros((model.spec.layers, model.spec.neurons), bool)
+        mask[mapped["layer"].values[member], mapped["index"].values[member]] = True
+        cells.append(ji.at("mlp_post", mask=ji.named(mask, "layer", "neuron")))
+    survived = _accuracy(model, task, task.rows[pool], cells)
+    groups = np.stack([holds[chosen], ~holds[chosen]], axis=1)
+    groups &= groups.cumsum(-1) <= settings.prompts
+    axes = ("heuristic", "group")
+    return xr.Dataset(
+        {
+            "accuracy": (axes, (survived[:, None] * groups).sum(-1) / groups.sum(-1)),
+            "prompts": (axes, groups.sum(-1)),
+            "neurons": ("heuristic", members.sum(1)),
+        },
+        coords={
+            "heuristic": classified["heuristic"].values[chosen],
+            "kind": ("heuristic", classified["kind"].values[chosen]),
+            "group": ["satisfying", "other"],
+        },
+    )
+
+
+def choose_neurons(
+    scores: np.ndarray, top: np.ndarray, strength: np.ndarray, most: int, rng: np.random.Generator
+) -> np.ndarray:
+    """[choice, n]: one layer's neurons to zero for one prompt, in order, and the two controls.
+
+    `scores` is the association of the neurons `top`, and `strength` covers the whole layer. There
+    are equally many of each choice, so no more than the top neurons that are unassociated.
+    """
+    ranked = top[np.argsort(-scores, kind="stable")]
+    count = int((scores > 0).sum())
+    associated = ranked[: min(most, count, len(top) - count)]
+    free = np.ones(len(strength), bool)
+    free[ranked[:count]] = False
+    matched = []
+    for neuron in associated:
+        matched.append(np.where(free, np.abs(strength - strength[neuron]), np.inf).argmin())
+        free[matched[-1]] = False
+    return np.array([associated, rng.permutation(ranked[count:])[: len(associated)], matched], int)
+
+
+def by_prompt(
+    model: Model,
+    task: Task,
+    mapped: xr.Dataset,
+    classified: xr.Dataset,
+    settings: KnockoutSettings,
+    rng: np.random.Generator,
+) -> xr.Dataset:
+    """Figure 8: accuracy without each prompt's own heuristic neurons, and without others."""
+    prompts = testable(mapped, classified, rng)[: settings.prompts]
+    if len(prompts) < MIN_GROUP:
+        return xr.Dataset()
+    spec, rows, counts = model.spec, task.rows[prompts], sorted(settings.counts)
+    layers = np.unique(mapped["layer"].values).tolist()
+    recorded = model.record(task.prompts(rows), ji.at("mlp_post", layer=layers, position=-1))
+    activations = np.asarray(recorded.unwrap("layer", "prompt", "neuron"), np.float32)
+    scores = association(classified, prompts)
+    masks = np.zeros((len(CHOICES), len(counts), spec.layers, len(rows), spec.neurons), bool)
+    removed = np.zeros((len(CHOICES), len(counts), len(rows)))
+    for layer, activation in zip(layers, activations, strict=True):
+        own = mapped["layer"].values == layer
+        norms = np.linalg.norm(np.asarray(model.network.blocks[layer]["down"], np.float32), axis=1)
+        top = mapped["index"].values[own]
+        for prompt, strength in enumerate(np.abs(activation) * norms):
+            chosen = choose_neurons(scores[prompt, own], top, strength, counts[-1], rng)
+            for i, n in enumerate(counts):
+                np.put_along_axis(masks[:, i, layer, prompt], chosen[:, :n], True, axis=1)
+                removed[:, i, prompt] += strength[chosen[:, :n]].sum(1)
+    cells = [
+        ji.at("mlp_post", mask=ji.named(mask, "layer", "prompt", "neuron"))
+        for mask in masks.reshape(-1, *masks.shape[2:])
+    ]
+    axes = ("choice", "n", "prompt")
+    return xr.Dataset(
+        {
+            "correct": (axes, _accuracy(model, task, rows, cells).reshape(removed.shape)),
+            "strength": (axes, removed),
+            "zeroed_per_layer": (axes[1:], masks[0].sum((1, 3)) / len(layers)),
+        },
+        coords={"choice": list(CHOICES), "n": counts, **task.grid[rows].coords()},
+    )
+
+
+def pair_by_size(wrong: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """For each of the results `wrong`, the index of the nearest of `right` that is still free."""
+    free, partners = np.ones(len(right), bool), []
+    for result in wrong:
+        partners.append(np.where(free, np.abs(right - result), np.inf).argmin())
+        free[partners[-1]] = False
+    return np.array(partners, int)
+
+
+def failures(
+    task: Task, mapped: xr.Dataset, classified: xr.Dataset, pairs: int, rng: np.random.Generator
+) -> xr.Dataset:
+    """Figure 9: associated neurons and their contribution, on pairs of like-sized results."""
+    digit_right = mapped["digit_correct"].values[:, DIGITS_AFTER[task.place]]
+    right = rng.permutation(np.flatnonzero(mapped["correct"].values))
+    wrong = rng.permutation(np.flatnonzero(~digit_right))[: min(pairs, len(right))]
+    if len(wrong) < MIN_GROUP:
+        return xr.Dataset()
+    result = mapped["result"].values
+    prompts = np.concatenate([right[pair_by_size(result[wrong], result[right])], wrong])
+    associated = association(classified, prompts) > 0
+    logit = mapped["logit"].values[:, mapped["answer"].values[prompts]]
+    added = (mapped["activation"].values[:, prompts] * logit).T
+    axes = ("answer", "pair")
+    return xr.Dataset(
+        {
+            "neurons": (axes, associated.sum(1).reshape(2, -1)),
+            "contribution": (axes, (added * associated).sum(1).reshape(2, -1)),
+        },
+        coords={"answer": ["right", "wrong"], "result": (axes, result[prompts].reshape(2, -1))},
+    )

@@ -1,0 +1,106 @@
+"""Finished stages on disk, as Zarr groups, so that a rerun goes on where the last one stopped."""
+
+import json
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import xarray as xr
+import zarr
+
+from jaxinterp.errors import InputError
+from jaxinterp.files.output import prepare_folder, write_atomic
+
+FORMAT_VERSION = 1
+
+
+def claim_folder(out: Path, kind: str, model: str, identity: str) -> None:
+    """Mark a folder as one model's, and refuse one that holds another's results."""
+    path = prepare_folder(out) / "manifest.json"
+    mine = {"format": kind, "format_version": FORMAT_VERSION, "model": model, "identity": identity}
+    if not path.exists():
+        write_atomic(path, json.dumps(mine, indent=2) + "\n")
+        return
+    try:
+        found = json.loads(path.read_bytes())
+    except ValueError:
+        found = None
+    if not isinstance(found, dict) or found.get("format") != kind:
+        raise InputError(f"{path} belongs to something else. Choose another folder.")
+    if found.get("format_version") != FORMAT_VERSION:
+        raise InputError(
+            f"{out} has format version {found.get('format_version')!r}, and this jaxinterp reads "
+            f"version {FORMAT_VERSION}. Upgrade jaxinterp, or choose another folder."
+        )
+    if found.get("identity") != identity:
+        raise InputError(
+            f"{out} holds the results of other weights ({found.get('model')}). "
+            "Choose another folder, or delete that one."
+        )
+
+
+class Stages:
+    """A folder of stages. Each carries a key: a hash of all that its values depend on."""
+
+    def __init__(self, folder: Path | None, *, progress: bool) -> None:
+        self.folder, self.progress = folder, progress
+        self.seconds: dict[str, float] = {}  # what each stage took when it was computed
+
+    def log(self, text: str) -> None:
+        if self.progress:
+            print(text, file=sys.stderr, flush=True)
+
+    def get(self, name: str, key: str, compute: Callable[[], xr.Dataset]) -> xr.Dataset:
+        path = None if self.folder is None else self.folder / f"{name}.zarr"
+        result = None if path is None else _read(path, key)
+        if result is None:
+            start = time.perf_counter()
+            result = compute()
+            seconds = round(time.perf_counter() - start, 2)
+            result = result.assign_attrs(key=key, format_version=FORMAT_VERSION, seconds=seconds)
+            if path is not None:
+                write_arrays(result, path)
+            self.log(f"{name}: {seconds:.1f} s")
+        else:
+            self.log(f"{name}: kept")
+        self.seconds[name] = result.attrs["seconds"]
+        return result
+
+
+def _read(path: Path, key: str) -> xr.Dataset | None:
+    if not path.is_dir():
+        return None
+    try:
+        with xr.open_dataset(path, engine="zarr", consolidated=True) as stored:
+            found = stored.load() if stored.attrs.get("key") == key else None
+    except (OSError, ValueError, KeyError, RuntimeError):
+        return None  # damaged, so it is computed again
+    # Zarr reads a lost chunk as its fill value, without a word.
+    return (
+        found if found is not None and found.attrs.pop("chunk_bytes", None) == _size(path) else None
+    )
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in path.glob("*/[0-9]*"))
+
+
+def write_arrays(data: xr.Dataset, path: Path) -> None:
+    """Write a Zarr group that appears whole or not at all."""
+    scratch = prepare_folder(path.parent) / f".{uuid.uuid4().hex}.partial"
+    try:
+        # Version 3 of the format has no settled type for text.
+        data.drop_encoding().to_zarr(scratch, zarr_format=2, consolidated=False)
+        zarr.open_group(scratch, mode="r+").attrs["chunk_bytes"] = _size(scratch)
+        zarr.consolidate_metadata(scratch)
+        shutil.rmtree(path, ignore_errors=True)
+        scratch.rename(path)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Free some space and run again."
+        ) from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,113 @@
+"""The whole study of one model, from a config to a report."""
+
+import dataclasses
+import json
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jaxinterp as ji
+from jaxinterp.arithmetic import gallery, reporting
+from jaxinterp.arithmetic.estimates import jsonable
+from jaxinterp.arithmetic.grid import Grid, find_problem, make_grid
+from jaxinterp.arithmetic.heuristics import Heuristic, catalogue
+from jaxinterp.arithmetic.pipeline import Grids, OperatorRun
+from jaxinterp.arithmetic.settings import StudySettings
+from jaxinterp.arithmetic.stages import FORMAT_VERSION, Stages, claim_folder
+from jaxinterp.arithmetic.summary import overlap_claim, summarize
+from jaxinterp.files.config import read_config
+from jaxinterp.files.output import prepare_folder, write_atomic
+from jaxinterp.model import Model
+from jaxinterp.report import Section, write_report
+from jaxinterp.sweeps.manifest import weights_digest
+
+
+def run_study(
+    config: str | Path = "embedded",
+    *,
+    out: str | Path,
+    model: str | Model | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    heuristics: Iterable[Heuristic] = (),
+    mesh: Mapping[str, int] | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Study a model, write `report.html`, `summary.json`, `figures/` and `arrays/` to `out`.
+
+    `config` is a TOML file or a bundled name, and `overrides` replaces its keys, as in
+    `{"prompts.max_operand": 99}`. `model` replaces the config's model and its revision. Stages
+    already in `out` are kept if their settings and the weights are the same. Returns the summary.
+    """
+    name = model.name if isinstance(model, Model) else model
+    settings = read_config(config, StudySettings, overrides, kind="study")
+    if name is not None:
+        revision = (overrides or {}).get("revision")
+        settings = dataclasses.replace(settings, model=str(name), revision=revision)
+    if settings.model is None:
+        raise ji.InputError("No model is named. Pass one, or set `model` in the config.")
+    own, out = list(heuristics), prepare_folder(out)
+    numbers = check_settings(settings, own)
+    explained = settings.report.explain
+    problem = None if explained is None else find_problem(explained, numbers)
+    if not isinstance(model, Model):
+        model = ji.load(settings.model, revision=settings.revision, dtype=settings.dtype, mesh=mesh)
+
+    stages = Stages(out / "arrays", progress=progress)
+    grids = Grids(settings.prompts, model.tokenizer)
+    runs = {op: OperatorRun(model, grids, op, settings, stages, own) for op in settings.operators}
+    weights = weights_digest(model.network)
+    claim_folder(out, "jaxinterp.study", settings.model, weights)
+    operators = {operator: summarize(run) for operator, run in runs.items()}
+    summary = jsonable(
+        {
+            "format_version": FORMAT_VERSION,
+            "model": settings.model,
+            "weights": weights,
+            "operators": operators,
+            "overlap": overlap_claim(
+                [p for run in runs.values() if not run.skipped for p in run.studied]
+            ),
+            "settings": dataclasses.asdict(settings),
+            "seconds": stages.seconds,
+        }
+    )
+    write_atomic(out / "summary.json", json.dumps(summary, indent=2) + "\n")
+
+    start = time.perf_counter()
+    lead = f"The analysis of {reporting.PAPER}, with controls that the paper lacks."
+    lead += reporting.TOY if settings.model == "embedded" else ""
+    title = " ".join(filter(None, ["Arithmetic heuristics in", settings.model, settings.revision]))
+    write_report(out, title, lead, _sections(summary, runs, problem))
+    stages.log(f"report: {time.perf_counter() - start:.1f} s")
+    return summary
+
+
+def check_settings(settings: StudySettings, own: Sequence[Heuristic]) -> dict[str, Grid]:
+    """Find what is wrong with the heuristics before any weight is fetched. Returns the grids."""
+    grids = {operator: make_grid(operator, settings.prompts) for operator in settings.operators}
+    if own or settings.heuristics.custom:
+        for grid in filter(len, grids.values()):
+            catalogue(grid, settings.heuristics, own)
+    return grids
+
+
+def _sections(
+    summary: Mapping[str, Any], runs: Mapping[str, OperatorRun], problem: tuple[str, int] | None
+) -> list[Section]:
+    studied = {operator: run.studied for operator, run in runs.items() if not run.skipped}
+    tasks = [task for places in studied.values() for task in places]
+    sections = [reporting.verdicts(summary), reporting.accuracy(summary)]
+    if tasks:
+        # Unless one is named, the first evaluation prompt: nobody chose it for its looks.
+        first = tasks[0].experiment.rows(discovery=False)
+        operator, row = problem or (tasks[0].task.grid.operator, int(first[0]))
+        sections += [
+            reporting.circuit(summary, tasks),
+            reporting.neurons(summary, tasks),
+            gallery.gallery(tasks),
+            reporting.heuristics(summary, tasks),
+            reporting.failures(summary, tasks),
+            gallery.explain(studied.get(operator, []), row),
+        ]
+    return [*sections, reporting.settings_section(summary)]

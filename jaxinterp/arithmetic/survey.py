@@ -1,0 +1,190 @@
+"""Passes over the grid: which problems a model solves, and what its neurons do on them."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import xarray as xr
+
+import jaxinterp as ji
+from jaxinterp import lens
+from jaxinterp.arithmetic.grid import DIGITS_AFTER, Task, Tokens
+from jaxinterp.arithmetic.settings import PromptSettings
+from jaxinterp.model import Model
+from jaxinterp.stats import wilson
+
+_BLOCK = 256  # prompts a call. Every call has this many, so that one compile serves all.
+_SURE = 0.999  # the confidence at which a sample settles a question early
+_PROMOTED = 8
+
+
+def blocks(rows: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
+    """Rows in blocks padded with repeats, each with its count of real rows."""
+    for start in range(0, len(rows), _BLOCK):
+        block = rows[start : start + _BLOCK]
+        yield np.resize(block, _BLOCK), len(block)
+
+
+def _pass(
+    model: Model, tokens: Tokens, rows: np.ndarray, layers: Sequence[int], *, grade: bool
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """One teacher-forced pass: `right[row, digit]` and `neurons[layer, row, digit, neuron]`.
+
+    Digits count up from the units. A last extra column of `right` says that no digit follows.
+    """
+    digits = int(tokens.answer_lengths.max())
+    texts = [tokens.ids[row] for row in rows]
+    follows = tokens.split and grade
+    positions = [-1 - follows - digit for digit in range(digits)]
+    parts = [ji.at("mlp_post", layer=list(layers), position=positions)] if layers else []
+    if grade:
+        parts.append(ji.at("resid_post", layer=-1, position=positions + [-1] * follows))
+    where = parts[0] | parts[1] if len(parts) > 1 else parts[0]
+    recorded = model.record(texts if follows else [ids[:-1] for ids in texts], where)
+    by_site = recorded if isinstance(recorded, dict) else {where.sites[0]: recorded}
+    right = neurons = None
+    if layers:
+        neurons = np.asarray(by_site["mlp_post"].unwrap("layer", "prompt", "position", "neuron"))
+    if grade:
+        best = lens.residual(model, by_site["resid_post"], top=1, centred=False)
+        if not np.isfinite(best.values).all():
+            raise ji.InputError(f"{model.name} gives logits that are not finite. Try float32.")
+        best = best.isel(rank=0).transpose("prompt", "position")
+        right = best["vocab"].values[:, :digits] == [ids[: -1 - digits : -1] for ids in texts]
+        right |= np.arange(digits) >= tokens.answer_lengths[rows, None]
+        ends = [not (follows and text[:1].isdigit()) for text in best["token"].values[:, -1]]
+        right = np.column_stack([right, ends])
+    return right, neurons
+
+
+def solves(model: Model, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
+    """Whether greedy decoding gives every digit of the result, and no further one."""
+    parts = []
+    for block, real in blocks(rows):
+        right, _ = _pass(model, tokens, block, (), grade=True)
+        assert right is not None
+        parts.append(right.all(1)[:real])
+    return np.concatenate(parts)
+
+
+def screen(
+    model: Model, tokens: Tokens, settings: PromptSettings, rng: np.random.Generator
+) -> xr.Dataset:
+    """Grade random problems until it is clear whether the operator can be studied."""
+    grid, needed = tokens.grid, settings.discovery + settings.evaluation
+    sample = rng.permutation(len(grid))[: settings.sample]
+    correct = np.zeros(0, bool)
+    while len(correct) < len(sample):
+        rows = sample[len(correct) :][:_BLOCK]
+        correct = np.append(correct, solves(model, tokens, rows))
+        share = wilson(int(correct.sum()), len(correct), confidence=_SURE)
+        if not share.low <= max(needed / len(sample), grid.commonest) <= share.high:
+            break
+    rows, skipped = sample[: len(correct)], ""
+    solved = f"{correct.sum()} of {len(rows)} random prompts ({correct.mean():.1%})"
+    if correct.mean() * len(sample) < needed:
+        skipped = (
+            f"The model solves too few prompts: {solved}. The study needs {needed} among "
+            f"{len(sample):,}."
+        )
+    elif correct.mean() <= grid.commonest:
+        skipped = (
+            f"The model solves too few prompts: {solved}, no better than always giving the "
+            f"commonest result ({grid.commonest:.1%})."
+        )
+    coords = {"row": ("prompt", rows), **grid[rows].coords()}
+    return xr.Dataset({"correct": ("prompt", correct)}, coords, {"skipped": skipped})
+
+
+def choose_prompts(
+    model: Model,
+    task: Task,
+    screened: xr.Dataset,
+    settings: PromptSettings,
+    rng: np.random.Generator,
+) -> xr.Dataset:
+    """Correctly answered discovery and evaluation prompts, each with a source prompt."""
+    needed, seen = settings.discovery + settings.evaluation, screened["row"].values
+    if not len(task.aligned):
+        reason = "The earlier digits fix this one, so no two prompts can be paired."
+        return xr.Dataset(attrs={"skipped": reason})
+    found = seen[screened["correct"].values & np.isin(seen, task.aligned)]
+    rest = rng.permutation(np.setdiff1d(task.aligned, seen))[: settings.sample]
+    for start in range(0, len(rest), _BLOCK):
+        if len(found) < needed:
+            rows = rest[start : start + _BLOCK]
+            found = np.append(found, rows[solves(model, task.tokens, rows)])
+    if len(found) < needed:
+        reason = (
+            f"The model solves too few prompts of one layout: {len(found)}, of {needed} needed."
+        )
+        return xr.Dataset(attrs={"skipped": reason})
+    rows = found[:needed]
+    variables = {
+        "row": ("prompt", rows),
+        "source_row": ("prompt", task.partners(rows, rng)),
+        "discovery": ("prompt", np.arange(needed) < settings.discovery),
+    }
+    return xr.Dataset(variables, task.grid[rows].coords(), {"skipped": ""})
+
+
+def neuron_table(top: dict[str, xr.DataArray]) -> xr.Dataset:
+    """One axis for the top neurons of several places, each given as [layer, rank]."""
+    rows = [
+        (place, layer, index, rank)
+        for place, indices in top.items()
+        for layer, row in zip(
+            indices["layer"].values.tolist(), indices.values.tolist(), strict=True
+        )
+        for rank, index in enumerate(row)
+    ]
+    columns = zip(("place", "layer", "index", "rank"), zip(*rows, strict=True), strict=True)
+    return xr.Dataset(coords={name: ("neuron", np.array(values)) for name, values in columns})
+
+
+def map_neurons(
+    model: Model, tokens: Tokens, table: xr.Dataset, rows: np.ndarray, *, grade: bool
+) -> xr.Dataset:
+    """The neurons' activations on some rows, NaN elsewhere, and their logits for every answer.
+
+    With `grade`, also whether each answer and each of its digits is right.
+    """
+    layers, layer_of = np.unique(table["layer"].values, return_inverse=True)
+    digit_of = np.array([DIGITS_AFTER[place] for place in table["place"].values])
+    activation = np.full((table.sizes["neuron"], len(tokens.grid)), np.nan, np.float32)
+    rights = []
+    for block, real in blocks(rows):
+        right, neurons = _pass(model, tokens, block, layers.tolist(), grade=grade)
+        assert neurons is not None
+        activation[:, block[:real]] = neurons[layer_of, :real, digit_of, table["index"].values]
+        rights += [] if right is None else [right[:real]]
+    activation[digit_of[:, None] >= tokens.answer_lengths] = np.nan
+
+    values = {}
+    for task in tokens.tasks(np.unique(table["place"].values).tolist()):
+        values |= dict(zip(task.answers(task.rows), task.values(task.rows).tolist(), strict=True))
+    ids = sorted(values)
+    # The table is sorted by place and not by layer.
+    back = np.argsort(np.argsort(layer_of, kind="stable"))
+    by_layer = [
+        (int(layer), table["index"].values[layer_of == i]) for i, layer in enumerate(layers)
+    ]
+    logits = [lens.neurons(model, layer, own, tokens=ids).values for layer, own in by_layer]
+    result = table.assign(
+        activation=(("neuron", "prompt"), activation),
+        logit=(("neuron", "token"), np.concatenate(logits)[back]),
+    ).assign_coords(token=ids, value=("token", [values[i] for i in ids]), **tokens.grid.coords())
+    if grade:
+        right = np.concatenate(rights)
+        result["correct"] = "prompt", right.all(1)
+        result["digit_correct"] = ("prompt", "digits_after"), right[:, :-1]
+        tops = [lens.neurons(model, layer, own, top=_PROMOTED) for layer, own in by_layer]
+        texts = np.concatenate([top["token"].values for top in tops])[back]
+        result["promoted"] = ("neuron", "promoted_rank"), texts.astype(str)
+    return result
+
+
+def for_task(mapped: xr.Dataset, task: Task) -> xr.Dataset:
+    """One task's neurons and prompts, with `answer`: each prompt's column of `logit`."""
+    own = mapped.isel(neuron=mapped["place"].values == task.place, prompt=task.rows)
+    answer = np.searchsorted(own["token"].values, task.answers(task.rows))
+    return own.assign_coords(answer=("prompt", answer), row=("prompt", task.rows))

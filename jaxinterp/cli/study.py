@@ -1,0 +1,33 @@
+"""`jaxinterp study`: the arithmetic study of one model."""
+
+from pathlib import Path
+
+from jaxinterp.arithmetic import run_study
+from jaxinterp.arithmetic.reporting import number
+from jaxinterp.arithmetic.settings import OPERATORS
+from jaxinterp.arithmetic.summary import CLAIMS
+from jaxinterp.cli.common import choose_mesh, say, say_table
+
+
+def run(
+    config: str, *, model: str | None, revision: str | None, out: Path, mesh: str | None
+) -> None:
+    summary = run_study(
+        config, out=out, model=model, overrides={"revision": revision}, mesh=choose_mesh(mesh)
+    )
+    studied = {}
+    for sign, entry in summary["operators"].items():
+        if entry["skipped"]:
+            say(f"Skipped {OPERATORS[sign]}. {entry['skipped']}")
+        else:
+            studied[OPERATORS[sign]] = entry["claims"]
+    if studied:
+        rows = [
+            [
+                name,
+                *(f"{c[name]['verdict']} {number(c[name]['value']):>5}" for c in studied.values()),
+            ]
+            for name in CLAIMS
+        ]
+        say_table(["claim", *studied], rows)
+    say(f"Report: {out / 'report.html'}")
