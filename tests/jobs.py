@@ -1,0 +1,170 @@
+"""Work that the tests run in processes of their own: `python jobs.py NAME ARGUMENT...`."""
+
+import dataclasses
+import functools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import tiny
+
+import jaxinterp as ji
+
+# Padded, and of a number that neither 2 nor 4 devices divide.
+BASE = [[5, 6, 7, 8], [9, 10, 11], [12, 13, 14, 15]]
+SOURCE = [[5, 20, 21, 22], [9, 23, 24], [12, 25, 26, 27]]
+ANSWERS, OTHERS = [30, 31, 32], [33, 34, 35]
+MESHES = {f"{d}x{m}": {"data": d, "model": m} for d, m in ((4, 1), (2, 2), (1, 4))}
+
+
+def start(*arguments, devices=1):
+    env = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(devices),
+    }
+    return subprocess.Popen([sys.executable, __file__, *map(str, arguments)], env=env)
+
+
+def wait(*processes):
+    """Their exit codes. None is left running, whatever happens."""
+    try:
+        return [process.wait(600) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def heads(model, run=None, **options):
+    edit = ji.patch(ji.at("z"), source=SOURCE)
+    metric = ji.metrics.logit_diff(ANSWERS, OTHERS)
+    return (run or ji.sweep)(model, BASE, edit, over=("layer", "head"), metric=metric, **options)
+
+
+def everything(model):
+    """One result of each kind, as NumPy arrays."""
+    from jaxinterp.sweeps.manifest import weights_digest
+
+    edit = ji.zero(ji.at("k", layer=1, head=1))
+    neurons = ji.sweep(
+        model,
+        [*BASE, [1, 2]],
+        ji.mean(ji.at("mlp_post", layer=1, position=-1), reference=SOURCE),
+        over="neuron",
+        metric=ji.metrics.kl(),
+    )
+    recorded = model.record(BASE, ji.at("z", layer=1), edit)
+    return {
+        "digest": np.array(list(weights_digest(model.network).encode())),
+        "run": np.asarray(model.run(BASE, edit).unwrap("prompt", "position", "vocab")),
+        "record": np.asarray(recorded.unwrap("prompt", "position", "head", "head_dim")),
+        "generate": np.array(model.generate(BASE, edit, max_tokens=3)),
+        "heads": heads(model).values,
+        "neurons": neurons.values,
+        "attribute": heads(model, ji.attribute).values,
+    }
+
+
+@functools.cache
+def on_one_device():
+    return everything(tiny.load("llama"))
+
+
+def half_done(path):
+    with warnings.catch_warnings(action="ignore"):
+        assert heads(tiny.load("llama"), store=path, chunk=2, shard=(0, 2)).isnull().any()
+
+
+def on_meshes(folder):
+    found = {}
+    for name, mesh in MESHES.items():
+        model = ji.load(tiny.folder("llama"), mesh=mesh)
+        block = model.network.blocks[0]
+        found[name] = everything(model)
+        found[name]["shards"] = {k: w.addressable_shards[0].data.shape for k, w in block.items()}
+    found["resumed"] = heads(tiny.load("llama"), store=f"{folder}/store", mesh=MESHES["2x2"])
+    Path(folder, "found").write_bytes(pickle.dumps(found))
+
+
+def on_host(folder, port, process_id):
+    from jaxinterp.cli.hosts import join
+
+    address = f"127.0.0.1:{port}"
+    writes = join(distributed=False, coordinator=address, processes=2, process_id=int(process_id))
+    # "data" spans the hosts in the first mesh, and "model" in the second.
+    found = everything(ji.load(tiny.folder("llama"), mesh=MESHES["2x2"]))
+    model = ji.load(tiny.folder("llama"), mesh=MESHES["1x4"])
+    found |= {"resumed": heads(model, store=f"{folder}/store"), "writes": writes}
+    Path(folder, process_id).write_bytes(pickle.dumps(found))
+
+
+def lower_70b(folder):
+    """Trace and lower the unedited runs and one tile of a head sweep, with no weight in memory."""
+    import jax
+
+    from jaxinterp.engine import costs
+    from jaxinterp.models.loading import abstract_network, card_spec
+    from jaxinterp.models.sharding import make_mesh
+    from jaxinterp.sweeps.api import estimate
+    from jaxinterp.sweeps.execute import TileRunner
+    from jaxinterp.sweeps.plan import make_plan
+    from jaxinterp.sweeps.problem import pose
+
+    base, source = np.random.default_rng(0).integers(1000, size=(2, 16, 32)).tolist()
+    edit, over = ji.patch(ji.at("z"), source=source), ("layer", "head")
+    metric = ji.metrics.indirect_effect([1] * 16, [2] * 16)
+
+    def first_tile(network):
+        problem = pose(ji.Model(network), base, edit, over, metric)
+        plan = make_plan(
+            problem, np.arange(len(problem.cells)), costs.budget(network, "30GB"), None
+        )
+        return TileRunner(problem, plan, np.arange(plan.rows))(plan.tiles[0])
+
+    def lowered(spec):
+        network = abstract_network(spec, "float32", make_mesh({"model": 8}))
+        cost = estimate(ji.Model(network), base, edit, over=over, metric=metric, memory="30GB")
+        return jax.jit(first_tile, keep_unused=True).lower(network), cost
+
+    spec = card_spec("meta-llama/Meta-Llama-3-70B")
+    whole, cost = lowered(spec)
+    # Compiling 80 layers as one program would be slow, so XLA's own count is for two.
+    short, short_cost = lowered(dataclasses.replace(spec, attention=spec.attention[:2]))
+    found = {
+        "cost": cost,
+        "partitioned": "num_partitions = 8" in whole.as_text(),
+        "short_cost": short_cost,
+        "short_arguments": short.compile().memory_analysis().argument_size_in_bytes,
+        "allocated": sum(array.nbytes for array in jax.live_arrays()),
+    }
+    Path(folder, "found").write_bytes(pickle.dumps(found))
+
+
+def until_killed(path, chunk, pattern, count):
+    """Sweep, and die by SIGKILL just before a file that matches is put in place once too often."""
+    from jaxinterp.sweeps import store
+
+    store.FLUSH_SECONDS, store.FOLD_SECONDS, store.TIME_SHARE = 0, 0, np.inf
+    replace, left = os.replace, int(count)
+
+    def replace_or_die(old, new):
+        nonlocal left
+        left -= Path(new).match(pattern)
+        if not left:
+            os.kill(os.getpid(), signal.SIGKILL)
+        replace(old, new)
+
+    os.replace = replace_or_die
+    heads(tiny.load("llama"), store=path, chunk=int(chunk))
+
+
+def shard(path, index):
+    heads(tiny.load("llama"), store=path, chunk=2, shard=(int(index), 2))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

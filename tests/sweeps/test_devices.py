@@ -1,0 +1,36 @@
+"""Four virtual CPU devices give what one device gives."""
+
+import pickle
+
+import jobs
+import numpy as np
+import pytest
+import tiny
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("devices")
+    jobs.half_done(folder / "store")
+    assert jobs.wait(jobs.start("on_meshes", folder, devices=4)) == [0]
+    return pickle.loads((folder / "found").read_bytes())
+
+
+@pytest.mark.parametrize("mesh", jobs.MESHES)
+def test_a_mesh_gives_the_same_results(found, mesh):
+    for name, expected in jobs.on_one_device().items():
+        np.testing.assert_allclose(found[mesh][name], expected, atol=1e-5, err_msg=name)
+
+
+def test_heads_and_neurons_are_split_and_too_few_key_heads_are_copied(found):
+    spec = tiny.load("llama").spec
+    assert spec.kv_heads == 2
+    for name, mesh in jobs.MESHES.items():
+        shards, parts = found[name]["shards"], mesh["model"]
+        assert shards["q"] == (spec.width, spec.heads * spec.head_dim // parts)
+        assert shards["down"] == (spec.neurons // parts, spec.width)
+        assert shards["k"] == (spec.width, spec.head_dim * (1 if parts == 2 else 2))
+
+
+def test_a_store_from_one_device_resumes_on_four(found):
+    np.testing.assert_allclose(found["resumed"], jobs.on_one_device()["heads"], atol=1e-5)

@@ -1,0 +1,72 @@
+"""Two real processes on loopback. Cluster detection is never run: it asks other machines."""
+
+import pickle
+import socket
+
+import jax
+import jobs
+import numpy as np
+import pytest
+import xarray as xr
+
+import jaxinterp as ji
+from jaxinterp.cli.hosts import join
+
+ALONE = {"distributed": False, "coordinator": None, "processes": None, "process_id": None}
+EXPLICIT = ALONE | {"coordinator": "127.0.0.1:29500", "processes": 2, "process_id": 0}
+
+
+def test_two_hosts_give_the_same_results_and_resume_one_store(tmp_path):
+    jobs.half_done(tmp_path / "store")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    hosts = [jobs.start("on_host", tmp_path, port, i, devices=2) for i in range(2)]
+    assert jobs.wait(*hosts) == [0, 0]
+    for host in range(2):
+        found = pickle.loads((tmp_path / str(host)).read_bytes())
+        assert found["writes"] == (host == 0)
+        for name, expected in jobs.on_one_device().items():
+            np.testing.assert_allclose(found[name], expected, atol=1e-5, err_msg=name)
+        np.testing.assert_allclose(found["resumed"], found["heads"], atol=1e-5)
+    stored = xr.load_dataarray(tmp_path / "store", engine="zarr")
+    assert stored.attrs["complete"] is True
+    np.testing.assert_array_equal(stored, found["resumed"])
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Stands in for JAX's initialize, so that nothing is contacted."""
+    seen = []
+
+    def initialize(*arguments, **options):
+        seen.append(options)
+        if not arguments:
+            raise ValueError("coordinator_address should be defined.")
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    return seen
+
+
+def test_a_cluster_is_looked_for_only_on_request(calls):
+    assert join(**ALONE) and not calls
+    join(**EXPLICIT | {"distributed": True})
+    assert calls[0]["cluster_detection_method"] == "deactivate"
+    with pytest.raises(ji.InputError, match="found no TPU pod"):
+        join(**ALONE | {"distributed": True})
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"processes": None}, "Give --processes too"),
+        ({"coordinator": None, "distributed": True}, "Give --coordinator too"),
+        ({"coordinator": "127.0.0.1"}, "Cannot read --coordinator"),
+        ({"coordinator": "127.0.0.1:70000"}, "Cannot read --coordinator"),
+        ({"process_id": 2}, "Count them from 0"),
+    ],
+)
+def test_bad_flags_are_refused_before_connecting(calls, change, named):
+    with pytest.raises(ji.InputError, match=named):
+        join(**EXPLICIT | change)
+    assert not calls
