@@ -24,16 +24,18 @@ app = typer.Typer(
 )
 
 
-def _option(text: str, metavar: str | None = None) -> Any:
+def _option(text: str, metavar: str) -> Any:
     return typer.Option(help=text, metavar=metavar)
 
 
-Config = Annotated[str, typer.Argument(help="A TOML file, or the name of a bundled config.")]
-Model = Annotated[str | None, _option("A hub id, a folder or 'embedded'. Overrides the config.")]
-Revision = Annotated[str | None, _option("A branch, tag or commit of the model, such as step1000.")]
+Config = Annotated[
+    str, typer.Argument(help="A TOML file or a bundled config's name. Flags override its keys.")
+]
+Model = Annotated[str | None, _option("A hub id, a folder or 'embedded'.", "NAME")]
+Revision = Annotated[str | None, _option("A branch, tag or commit, such as step1000.", "NAME")]
 Out = Annotated[Path, _option("The folder for the results.", "DIR")]
-Dtype = Annotated[str | None, _option("float32 or bfloat16. Overrides the config.")]
-Mesh = Annotated[str | None, _option("Such as data=2,model=2. By default all devices share work.")]
+Dtype = Annotated[str | None, _option("float32 or bfloat16. Overrides the config.", "TYPE")]
+Mesh = Annotated[str | None, _option("Such as data=2,model=2. By default, all devices.", "AXES")]
 
 
 def _run(command: str, config: str, **flags: Any) -> None:
@@ -49,7 +51,9 @@ def sweep(
     dtype: Dtype = None,
     mesh: Mesh = None,
     shard: Annotated[str | None, _option("Do part I of N, counted from 0.", "I/N")] = None,
-    memory: Annotated[str | None, _option("Working memory per device, such as 4GB.")] = None,
+    memory: Annotated[
+        str | None, _option("Working memory per device, such as 4GB.", "SIZE")
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the cost and stop. No weight is fetched.")
     ] = False,
@@ -57,8 +61,8 @@ def sweep(
         bool, typer.Option("--distributed", help="Join the other hosts of a TPU pod or SLURM job.")
     ] = False,
     coordinator: Annotated[str | None, _option("The address of process 0.", "HOST:PORT")] = None,
-    processes: Annotated[int | None, _option("How many processes take part.")] = None,
-    process_id: Annotated[int | None, _option("This process's number, from 0.")] = None,
+    processes: Annotated[int | None, _option("How many processes take part.", "N")] = None,
+    process_id: Annotated[int | None, _option("This process's number, from 0.", "I")] = None,
 ) -> None:
     """Patch or ablate each head, layer, position or neuron in turn."""
     _run(
@@ -100,7 +104,7 @@ def study(
     out: Out = Path("runs/study"),
     mesh: Mesh = None,
 ) -> None:
-    """Run the analysis of "Arithmetic Without Algorithms" and write a report."""
+    """Test "Arithmetic Without Algorithms" on a model."""
     _run("study", config, model=model, revision=revision, out=out, mesh=mesh)
 
 
@@ -122,8 +126,8 @@ def checkpoints(
 def train(
     config: Config = "embedded",
     out: Out = Path("runs/train"),
-    seed: Annotated[int | None, _option("Overrides the config's seed.")] = None,
-    model: Annotated[str | None, _option("A folder with a model to start from.")] = None,
+    seed: Annotated[int | None, _option("Overrides the config's seed.", "N")] = None,
+    model: Annotated[str | None, _option("A folder with a model to start from.", "DIR")] = None,
 ) -> None:
     """Train a small Llama on arithmetic and save its checkpoints."""
     _run("train", config, out=out, seed=seed, model=model)
@@ -134,7 +138,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main() -> None:
-    """Exit with 0 when done, 2 on a mistake in the input and 130 on Ctrl-C."""
+    """Exit with 0 when done, 2 on bad input or a failed read or write, and 130 on Ctrl-C."""
     process.keep_freed_memory()
     process.cache_compiled_code()
     # transformers would otherwise announce that torch, which nothing here needs, is missing.
@@ -142,8 +146,12 @@ def main() -> None:
     warnings.showwarning = _show_warning
     try:
         app(prog_name="jaxinterp")
-    except (InputError, OSError) as error:
+    except InputError as error:
         say(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        say(f"Error: {where}{error.strerror or error}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -37,6 +37,12 @@ def choose_mesh(text: str | None) -> dict[str, int] | None:
     return {"data": jax.device_count(), "model": 1} if jax.device_count() > 1 else None
 
 
+def require_model(name: str | None) -> str:
+    if not name:
+        raise InputError("No model is named. Pass --model, or set `model` in the config.")
+    return name
+
+
 def load_model(
     name: str | None,
     *,
@@ -45,9 +51,7 @@ def load_model(
     mesh: str | None = None,
 ) -> Model:
     """The model that the flags and the config name, on all devices unless `mesh` says otherwise."""
-    if name is None:
-        raise InputError("No model is named. Pass --model, or set `model` in the config.")
-    devices = choose_mesh(mesh)
+    name, devices = require_model(name), choose_mesh(mesh)
     from jaxinterp.model import load
 
     return load(name, revision=revision, dtype=dtype, mesh=devices)

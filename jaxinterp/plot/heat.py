@@ -17,7 +17,7 @@ from jaxinterp.errors import InputError
 
 _MAX_PANELS = 48
 # Below the pixels that a panel gets, so that no cell falls between two of them.
-_MAX_DRAWN = 384
+_MAX_DRAWN = 256
 _MAX_TICKS = 16
 _MAX_NAMES = 48
 
@@ -37,12 +37,14 @@ def heatmap(values: xr.DataArray, *, ax: Axes | None = None, title: str | None =
     """
     if not isinstance(values, xr.DataArray) or values.size == 0:
         raise InputError("heatmap needs an xarray.DataArray that holds values, such as a sweep's.")
-    label = str(values.attrs.get("metric") or values.name or "value")
+    label = [str(values.attrs.get("metric") or values.name or "value")]
     baseline = float(np.mean(values["baseline"].values)) if "baseline" in values.coords else np.nan
     if "prompt" in values.dims and values.ndim > 1:
         values = values.mean("prompt", skipna=False)
     if np.isfinite(baseline):
-        label += f" (baseline {baseline:.4g})"
+        label.append(f"(baseline {baseline:.4g})")
+    if missing := int((~np.isfinite(values.values)).sum()):
+        label.append(f"grey: {missing:,} NaN or infinite")
     colours, norm, centre = _scale(np.asarray(values, dtype=float), baseline)
     panels = _panels(values)
     if ax is None:
@@ -68,7 +70,7 @@ def heatmap(values: xr.DataArray, *, ax: Axes | None = None, title: str | None =
             axis.set_title(plain(name), fontsize="medium")
     figure = cast(Figure, axes[0].get_figure(root=True))
     bar = axes[0].figure.colorbar(image, ax=axes, aspect=20 if len(panels) == 1 else 40)
-    bar.set_label(plain(label).replace(" (baseline", "\n(baseline"))
+    bar.set_label("\n".join(map(plain, label)))
     bar.ax.ticklabel_format(useOffset=False)
     if title is not None and ax is not None:
         ax.set_title(plain(title))

@@ -1,0 +1,102 @@
+"""The parts of a config that `sweep` and `eval` share: the model and the edits."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import jaxinterp as ji
+from jaxinterp.errors import InputError
+from jaxinterp.files.config import find_config, read_config
+from jaxinterp.files.prompts import read_prompts
+from jaxinterp.sites import parse_site
+
+if TYPE_CHECKING:
+    from jaxinterp.edits import Edit
+    from jaxinterp.prompts import Prompts
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    model: str | None = None
+    revision: str | None = None
+    dtype: Literal["float32", "bfloat16"] = "float32"
+
+
+Config = TypeVar("Config", bound=ModelConfig)
+
+
+def read_settings(
+    name: str,
+    cls: type[Config],
+    *,
+    kind: str,
+    model: str | None,
+    revision: str | None,
+    dtype: str | None,
+) -> Config:
+    """A config with the model's flags applied."""
+    config = read_config(name, cls, {"dtype": dtype}, kind=kind)
+    if revision is None and model in (None, config.model):
+        revision = config.revision  # It belongs to the config's model, and to no other.
+    if model is None and config.model is not None and config.model.startswith(("./", "../")):
+        model = str(find_config(name, kind).resolve().parent / config.model)
+    chosen = config.model if model is None else model
+    return dataclasses.replace(config, model=chosen, revision=revision)
+
+
+@dataclass(frozen=True)
+class Range:
+    """`{start = 6, stop = 12}`, which leaves out `stop` as Python does."""
+
+    stop: int
+    start: int = 0
+    step: int = 1
+
+    def __post_init__(self) -> None:
+        if self.step < 1:
+            raise InputError(f"A range's step must be 1 or more, not {self.step}.")
+
+
+Indices = int | tuple[int, ...] | Range | None
+
+
+@dataclass(frozen=True)
+class EditConfig:
+    kind: Literal["patch", "zero", "mean", "scale"]
+    site: str
+    layer: Indices = None
+    head: Indices = None
+    neuron: Indices = None
+    position: int | str | tuple[int | str, ...] | Range | None = None
+    factor: float | None = None
+    reference: Path | None = None
+
+    def __post_init__(self) -> None:
+        parse_site(self.site)
+        if (self.factor is not None) != (self.kind == "scale"):
+            raise InputError("A scale edit needs `factor`, and no other kind takes it.")
+        if self.reference is not None and self.kind != "mean":
+            raise InputError(f"Only a mean edit takes `reference`, and this is a {self.kind} edit.")
+
+    @property
+    def needs_source(self) -> bool:
+        return self.kind == "patch" or (self.kind == "mean" and self.reference is None)
+
+    def build(self, source: Prompts | None = None, bos: bool | None = None) -> Edit:
+        indices: dict[str, Any] = {}
+        for axis in ("layer", "head", "neuron", "position"):
+            given = getattr(self, axis)
+            is_range = isinstance(given, Range)
+            indices[axis] = range(given.start, given.stop, given.step) if is_range else given
+        where = ji.at(self.site, **indices)
+        if self.reference is not None:
+            file = read_prompts(self.reference)
+            source = ji.Prompts(file.columns["prompt"], positions=file.positions, bos=bos)
+        if self.kind == "zero":
+            return ji.zero(where)
+        if self.kind == "scale":
+            return ji.scale(where, self.factor)
+        return ji.patch(where, source) if self.kind == "patch" else ji.mean(where, source)

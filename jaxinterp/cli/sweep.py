@@ -1,0 +1,160 @@
+"""`jaxinterp sweep`: a config and a prompt file, as a call of `sweep` or `attribute`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import jaxinterp as ji
+from jaxinterp.cli.common import choose_mesh, load_model, require_model
+from jaxinterp.cli.settings import EditConfig, ModelConfig, read_settings
+from jaxinterp.errors import InputError
+from jaxinterp.files.output import prepare_folder
+from jaxinterp.files.prompts import read_prompts
+from jaxinterp.sites import parse_site, require_axis
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from jaxinterp.model import Model
+
+Axis = Literal["layer", "position", "head", "neuron"]
+Metric = Literal[
+    "logit_diff", "indirect_effect", "log_prob", "accuracy", "normalized_logit", "kl", "loss"
+]
+_ANSWER_COLUMNS = {
+    "logit_diff": ("answer", "distractor"),
+    "indirect_effect": ("answer", "source_answer"),
+    "log_prob": ("answer",),
+    "accuracy": ("answer",),
+    "normalized_logit": ("answer",),
+    "kl": (),
+    "loss": (),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepConfig(ModelConfig):
+    prompts: Path
+    edit: EditConfig
+    over: Axis | tuple[Axis, ...]
+    metric: Metric = "logit_diff"
+    method: Literal["exact", "attribution"] = "exact"
+    exact: int = 0
+    background: tuple[EditConfig, ...] = ()
+    bos: bool | None = None
+    top: int = 10
+
+    def __post_init__(self) -> None:
+        if not self.axes:
+            raise InputError('`over` is empty. Name the axes to sweep, such as ["layer", "head"].')
+        for axis in self.axes:
+            require_axis(parse_site(self.edit.site)[0], axis)
+        if self.exact and self.method != "attribution":
+            raise InputError('`exact` counts cells to check, and needs method = "attribution".')
+        if min(self.exact, self.top) < 0:
+            raise InputError(f"exact={self.exact} and top={self.top} must be 0 or more.")
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return (self.over,) if isinstance(self.over, str) else self.over
+
+
+def _arguments(config: SweepConfig) -> dict[str, Any]:
+    """What `sweep` and `attribute` take, apart from the model."""
+    answers = _ANSWER_COLUMNS[config.metric]
+    sourced = any(edit.needs_source for edit in (config.edit, *config.background))
+    file = read_prompts(config.prompts, [*answers, *["source"] * sourced])
+    source = None
+    if sourced:
+        source = ji.Prompts(file.columns["source"], positions=file.source_positions, bos=config.bos)
+    return {
+        "prompts": ji.Prompts(file.columns["prompt"], positions=file.positions, bos=config.bos),
+        "edit": config.edit.build(source, config.bos),
+        "over": config.axes,
+        "metric": getattr(ji.metrics, config.metric)(*(file.columns[name] for name in answers)),
+        "background": [edit.build(source, config.bos) for edit in config.background],
+    }
+
+
+def _compute(model: Model, config: SweepConfig, **arguments: Any) -> xr.DataArray:
+    if config.method == "attribution":
+        return ji.attribute(model, **arguments, exact=config.exact)
+    return ji.sweep(model, **arguments)
+
+
+def compute(model: Model, config: SweepConfig, **options: Any) -> xr.DataArray:
+    """The sweep that a config describes. `options` go to `sweep` or `attribute`."""
+    return _compute(model, config, **_arguments(config), **options)
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+    if found is None or int(found[1]) >= int(found[2]):
+        raise InputError(f"Cannot use --shard {text!r}. Write I/N with I from 0 to N-1, like 0/4.")
+    return int(found[1]), int(found[2])
+
+
+def run(
+    config: str,
+    *,
+    model: str | None = None,
+    revision: str | None = None,
+    out: Path,
+    dtype: str | None = None,
+    mesh: str | None = None,
+    shard: str | None = None,
+    memory: str | None = None,
+    dry_run: bool = False,
+    distributed: bool = False,
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process_id: int | None = None,
+) -> None:
+    settings = read_settings(
+        config, SweepConfig, kind="sweep", model=model, revision=revision, dtype=dtype
+    )
+    name = require_model(settings.model)
+    part = None if shard is None else parse_shard(shard)
+    if part is not None and settings.method == "attribution":
+        raise InputError("Attribution is one pass and cannot be sharded. Leave out --shard.")
+    arguments = _arguments(settings)
+
+    from jaxinterp.cli import hosts, sweep_output
+
+    if dry_run:
+        from jaxinterp.cli.dry_run import report
+
+        report(
+            name,
+            arguments["prompts"],
+            arguments["edit"],
+            over=arguments["over"],
+            metric=arguments["metric"],
+            revision=settings.revision,
+            dtype=settings.dtype,
+            mesh=choose_mesh(mesh),
+            memory=memory,
+        )
+        return
+    writes = hosts.join(
+        distributed=distributed, coordinator=coordinator, processes=processes, process_id=process_id
+    )
+    store = out / "sweep.zarr"
+    if writes:
+        prepare_folder(out)
+    if settings.method == "exact":
+        arguments |= {"store": store, "shard": part}
+    else:
+        sweep_output.check_replaceable(store)
+    loaded = load_model(name, revision=settings.revision, dtype=settings.dtype, mesh=mesh)
+    result = _compute(loaded, settings, **arguments, memory=memory)
+    if not writes:
+        return
+    if settings.method == "attribution":
+        sweep_output.write_attribution(result, store)
+    verb = "estimate of " * (settings.method == "attribution") + settings.edit.kind
+    title = f"{Path(name).resolve().name}: {verb} at {settings.edit.site}"
+    sweep_output.present(result, out, title=title, top=settings.top)

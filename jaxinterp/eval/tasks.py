@@ -1,0 +1,134 @@
+"""Prompts with their expected answers, generated or read from a file."""
+
+import itertools
+import operator
+import random
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxinterp.errors import InputError, suggest
+from jaxinterp.eval.grading import Expected, read_expected
+from jaxinterp.files.tables import Row, read_rows
+
+EVERY_TASK = "all"
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
+_FIELDS = ("{op1}", "{operator}", "{op2}")
+_MAX_PAIRS = 1_100_000
+
+
+@dataclass(frozen=True)
+class Task:
+    """A prompt, the answer that should follow it, and the group that it is counted in."""
+
+    prompt: str
+    answer: Expected
+    group: str = EVERY_TASK
+
+
+def arithmetic(
+    operators: Sequence[str] = "+-*/",
+    *,
+    count: int | None = 100,
+    min_operand: int = 0,
+    max_operand: int = 99,
+    max_result: int | None = None,
+    template: str = "{op1}{operator}{op2}=",
+    seed: int = 0,
+) -> list[Task]:
+    """`count` different problems per operator, or all of them with None, grouped by operator.
+
+    Division rounds down. No result is negative or above `max_result`.
+    """
+    for symbol in operators:
+        if symbol not in _OPERATORS:
+            raise InputError(f"There is no operator {symbol!r}. {suggest(symbol, _OPERATORS)}")
+    if not operators or (count is not None and count < 1):
+        raise InputError(f"operators={operators!r} and count={count} give no task. Ask for some.")
+    if not 0 <= min_operand <= max_operand:
+        raise InputError(f"min_operand must be from 0 to {max_operand}, not {min_operand}.")
+    if "{op1}" not in template or "{op2}" not in template:
+        raise InputError(f"The template {template!r} needs the fields {{op1}} and {{op2}}.")
+    for field in re.findall(r"\{op\w*\}", template):
+        if field not in _FIELDS:
+            raise InputError(f"The template has no field {field}. {suggest(field, _FIELDS)}")
+    if len(set(operators)) > 1 and "{operator}" not in template:
+        raise InputError(f"With several operators the template {template!r} needs {{operator}}.")
+    tasks = []
+    for symbol in dict.fromkeys(operators):
+        rng = random.Random(f"{seed}{symbol}")
+        for a, b in _choose(symbol, min_operand, max_operand, max_result, count, rng):
+            # Not str.format, since worked examples may hold braces of their own.
+            prompt = template.replace("{op1}", str(a)).replace("{op2}", str(b))
+            answer = str(_OPERATORS[symbol](a, b))
+            tasks.append(Task(prompt.replace("{operator}", symbol), answer, symbol))
+    return tasks
+
+
+def _choose(
+    symbol: str, low: int, high: int, max_result: int | None, count: int | None, rng: random.Random
+) -> list[tuple[int, int]]:
+    def allowed(pair: tuple[int, int]) -> bool:
+        if symbol == "/" and pair[1] == 0:
+            return False
+        result = _OPERATORS[symbol](*pair)
+        return result >= 0 and (max_result is None or result <= max_result)
+
+    def draws() -> Iterator[tuple[int, int]]:
+        seen = set()
+        for _ in range(_MAX_PAIRS):
+            pair = rng.randint(low, high), rng.randint(low, high)
+            if pair not in seen and allowed(pair):
+                seen.add(pair)
+                yield pair
+
+    if (high - low + 1) ** 2 <= _MAX_PAIRS:
+        pairs = list(filter(allowed, itertools.product(range(low, high + 1), repeat=2)))
+    elif count is None or count > _MAX_PAIRS // 2:
+        raise InputError(
+            f"Operands from {low} to {high} give too many problems to list. "
+            f"Set a count of at most {_MAX_PAIRS // 2:,}."
+        )
+    else:
+        pairs = list(itertools.islice(draws(), count))
+    if len(pairs) < (1 if count is None else count):
+        raise InputError(
+            f"Only {len(pairs)} problems were found for {symbol} with operands from {low} to "
+            f"{high} and max_result={max_result}. Lower count or widen the ranges."
+        )
+    return pairs if count is None else sorted(rng.sample(pairs, count))
+
+
+def read_tasks(path: str | Path, *, template: str = "{prompt}") -> list[Task]:
+    """Tasks from a CSV, TSV or JSON Lines file with the columns prompt, answer and perhaps group.
+
+    `template` puts each prompt in a setting, such as `"Q: {prompt}\\nA:"`.
+    """
+    if "{prompt}" not in template:
+        raise InputError(f"The template {template!r} needs the field {{prompt}}.")
+    tasks = []
+    for row in read_rows(path, ("prompt", "answer"), "group".__eq__):
+        if row.text("prompt").strip(" :").lower() in ("total", "totals", "grand total"):
+            raise row.error("This looks like a spreadsheet's total, not a task. Delete the row.")
+        group = row.text("group").strip() if "group" in row.cells else ""
+        prompt = template.replace("{prompt}", row.text("prompt"))
+        tasks.append(Task(prompt, _answer(row), group or EVERY_TASK))
+    return tasks
+
+
+def _answer(row: Row) -> str:
+    answer = row.text("answer")
+    try:
+        read_expected(answer)
+    except InputError as error:
+        raise row.error(str(error)) from None
+    # A spreadsheet writes semicolons where the comma is the decimal mark.
+    if row.delimiter == ";" and re.fullmatch(r"-?\d+,\d{3}", answer.strip()):
+        warnings.warn(
+            f"{row.path}, line {row.line}: {answer} is read as {answer.replace(',', '')}. "
+            f"If the comma is a decimal mark, write {answer.replace(',', '.')}.",
+            stacklevel=3,
+        )
+    return answer

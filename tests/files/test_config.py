@@ -1,0 +1,93 @@
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import pytest
+
+from jaxinterp import InputError
+from jaxinterp.files.config import find_config, read_config
+
+
+@dataclass(frozen=True)
+class Inner:
+    rate: float = 0.1
+    mode: Literal["fast", "exact"] = "fast"
+
+
+@dataclass(frozen=True)
+class Outer:
+    name: str
+    file: Path | None = None
+    layers: int | tuple[int, ...] = 0
+    pair: tuple[int, str] = (0, "")
+    sizes: dict[str, int] = field(default_factory=dict)
+    inner: Inner = Inner()
+
+
+TEXT = """name = "caf\u00e9"
+file = 'data\\p.csv'
+layers = [1, 2]
+sizes = {"+" = 3}
+[inner]
+rate = 1
+"""
+
+
+def read(tmp_path, text, overrides=None, encoding="utf-8"):
+    (tmp_path / "c.toml").write_bytes(text.encode(encoding))
+    return read_config(tmp_path / "c.toml", Outer, overrides)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_config_fills_its_dataclass(tmp_path, encoding, newline):
+    config = read(tmp_path, TEXT.replace("\n", newline), encoding=encoding)
+    file = tmp_path.resolve() / "data" / "p.csv"
+    assert config == Outer("caf\u00e9", file, (1, 2), sizes={"+": 3}, inner=Inner(1.0))
+    assert type(config.inner.rate) is float
+
+
+def test_overrides_replace_keys_unless_they_are_none(tmp_path):
+    config = read(tmp_path, TEXT, {"name": None, "layers": 0, "inner.mode": "exact"})
+    assert (config.name, config.layers, config.inner) == ("caf\u00e9", 0, Inner(1.0, "exact"))
+
+
+BAD = {
+    "Unknown key 'layer'. Did you mean 'layers'": "layer = 1",
+    "Unknown key 'inner.RATE'. Did you mean 'rate'": "inner.RATE = 1",
+    "inner.mode cannot be 'exakt'. Did you mean 'exact'": "inner.mode = 'exakt'",
+    "layers must be a whole number or a list, not True": "layers = true",
+    r"layers\[1\] must be a whole number, not 2.5": "layers = [1, 2.5]",
+    "does not fit": f"layers = {2**64}",
+    "pair must have 2 entries": "pair = [1]",
+    "inner.rate must be a finite number": "inner.rate = nan",
+    "inner must be a table": "inner = 3",
+    "is no path": r'file = "data\new.csv"',
+    "line 2.*single quotes": r'file = "C:\Users"',
+    "line 2.*straight quotes": "file = \u201cp.csv\u201d",
+    "line 2.*needs quotes": "file = p.csv",
+    "format_version 2.*Upgrade": "format_version = 2",
+    "nests more": "layers = " + "[" * 40 + "]" * 40,
+    "nests more than": "layers = " + "[" * 50_000,
+    "nests more than 32": "a." * 200_000 + "a = 1",
+    "limit of 1 MB": "#" * 1_000_001,
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_a_bad_config_is_refused(tmp_path, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, f"name = 'x'\n{BAD[message]}\n")
+
+
+def test_a_missing_key_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"c\.toml: The key 'name' is missing"):
+        read(tmp_path, "")
+
+
+def test_a_bundled_name_is_found_even_beside_a_folder_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("embedded").mkdir()
+    assert find_config("embedded", "sweep").match("configs/sweep/embedded.toml")
+    with pytest.raises(InputError, match="Did you mean 'gpt2-heads'"):
+        find_config("gpt2_head", "sweep")
