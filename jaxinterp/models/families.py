@@ -192,24 +192,7 @@ def _gated(
             raise c.wrong("sliding_window", "null in a family without sliding attention")
 
     def attention(window: int | None) -> Attention:
-        given = Config(c.table("rope_parameters"))
-        if {"full_attention", "sliding_attention"} & given.values.keys():
-            given = Config(given.table("sliding_attention" if window else "full_attention"))
-        scaling = c.table("rope_scaling") if scale_windows or window is None else {}
-        settings = {
-            "rope_theta": c.positive("rope_theta", theta),
-            "partial_rotary_factor": c.number("partial_rotary_factor", 1),
-            **given.values,
-            **scaling,
-        }
-        if "type" in scaling and "rope_type" not in scaling:
-            settings["rope_type"] = scaling["type"]
-        if "original_max_position_embeddings" in c.values:
-            settings["original_max_position_embeddings"] = c.count(
-                "original_max_position_embeddings"
-            )
-        if settings["partial_rotary_factor"] != 1:
-            raise Config(settings).wrong("partial_rotary_factor", "1 in this family")
+        settings = _rope_settings(c, theta, sliding=window is not None, scale_windows=scale_windows)
         return Attention(head_dim**-0.5, make_rope(settings, head_dim, context), window)
 
     return Spec(
@@ -227,6 +210,29 @@ def _gated(
         biases=ATTENTION if c.flag("attention_bias", False) else frozenset(),
         tied=c.flag("tie_word_embeddings", False),
     )
+
+
+def _rope_settings(
+    c: Config, theta: float, *, sliding: bool, scale_windows: bool
+) -> dict[str, Any]:
+    """One kind of layer's rope_parameters, from either spelling."""
+    given, older = Config(c.table("rope_parameters")), Config(c.table("rope_scaling"))
+    by_kind = bool({"full_attention", "sliding_attention"} & given.values.keys())
+    if by_kind:
+        given = Config(given.table("sliding_attention" if sliding else "full_attention"))
+    settings = {"rope_theta": c.positive("rope_theta", theta), **given.values}
+    if not sliding or scale_windows:
+        if older.values:
+            settings |= {"rope_type": older.text("type", "default"), **older.values}
+    elif not by_kind:
+        # OLMo 3 was trained with only its full layers scaled, however the config is spelt.
+        settings["rope_type"] = "default"
+    if (key := "original_max_position_embeddings") in c.values:
+        settings[key] = c.count(key)
+    for part in (c, Config(settings)):
+        if part.number("partial_rotary_factor", 1) != 1:
+            raise part.wrong("partial_rotary_factor", "1 in this family")
+    return settings
 
 
 def _qwen_windows(c: Config) -> list[int | None]:

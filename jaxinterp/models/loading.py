@@ -42,17 +42,16 @@ def load_network(
 ) -> tuple[Network, Any]:
     """The weights and the tokenizer (or None) of a hub id, a folder or "embedded"."""
     check_dtype(dtype)
-    return load_fetched(sources.fetch(sources.open_source(name, revision)), dtype, mesh)
+    files = sources.fetch(sources.open_source(name, revision))
+    tokenizer = load_tokenizer(files.tokenizer)
+    return read_network(files, dtype, mesh), tokenizer
 
 
-def load_fetched(
-    files: sources.Fetched, dtype: DTypeLike, mesh: Mesh | None
-) -> tuple[Network, Any]:
+def read_network(files: sources.Fetched, dtype: DTypeLike, mesh: Mesh | None) -> Network:
     if files.warning is not None:
         warnings.warn(files.warning, stacklevel=4)
     kind = check_dtype(dtype)
     stored = WeightFiles(files.spec, files.weights, files.label)
-    tokenizer = load_tokenizer(files.tokenizer)
 
     def make(layer: int | None, name: str, shape: Shape, sharding: Sharding | None) -> jax.Array:
         if sharding is None:
@@ -67,7 +66,7 @@ def load_fetched(
         return jax.make_array_from_callback(shape, sharding, shard)
 
     # Waiting for each transfer keeps one weight at a time in the host's memory.
-    return _build(files.spec, mesh, lambda *place: make(*place).block_until_ready()), tokenizer
+    return _build(files.spec, mesh, lambda *place: make(*place).block_until_ready())
 
 
 def describe(name: sources.Name, *, revision: str | None = None) -> Description:

@@ -12,7 +12,7 @@ from jaxinterp.models.spec import Rope
 
 
 def make_rope(settings: Mapping[str, Any], dim: int, context: int) -> Rope:
-    """The embedding that rotates `dim` entries of a head. `settings` is spelt as rope_parameters."""
+    """What rotates `dim` entries of a head. `settings` is spelt as rope_parameters."""
     c = Config(settings)
     if dim % 2 or dim == 0:
         raise InputError(f"The config rotates {dim} entries of each head, but they go in pairs.")

@@ -4,10 +4,11 @@ The safetensors package maps a whole file, whose pages then count as the process
 cannot read .bin files. So both formats are reduced to offsets here, and share one reader.
 """
 
+import hashlib
 import json
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,27 +42,46 @@ class Tensor:
 
     def read(self, select: Callable[[np.ndarray], np.ndarray], dtype: np.dtype) -> np.ndarray:
         """A copy of the view that `select` takes of this tensor. Refuses values not finite."""
+        mapped, whole = self._map()
+        view = select(whole)
+        result = _aligned(view.shape, dtype)
+        outermost = int(np.argmax(view.strides))
+        target = np.moveaxis(result, outermost, 0)
+        for rows, slab in self._slabs(mapped, np.moveaxis(view, outermost, 0), dtype):
+            target[rows] = slab
+        return result
+
+    def digest(self) -> str:
+        """A hash of the values, whatever the file's format, dtype and layout."""
+        mapped, whole = self._map()
+        hasher = hashlib.sha1(usedforsecurity=False)
+        for _, slab in self._slabs(mapped, np.atleast_1d(whole), np.dtype(np.float32)):
+            hasher.update(np.add(slab, 0, order="C").data)  # adding 0 makes -0.0 into 0.0
+        return hasher.hexdigest()
+
+    def _map(self) -> tuple[mmap.mmap, np.ndarray]:
         stored = np.dtype(FLOATS[self.kind])
         with self.path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         strides = [step * stored.itemsize for step in self.strides]
-        view = select(np.ndarray(self.shape, stored, mapped, self.offset, strides))
-        result = _aligned(view.shape, dtype)
-        outermost = int(np.argmax(view.strides))
-        source, target = np.moveaxis(view, outermost, 0), np.moveaxis(result, outermost, 0)
-        rows = max(1, SLAB * len(source) // max(1, source.size))
-        for start in range(0, len(source), rows):
+        return mapped, np.ndarray(self.shape, stored, mapped, self.offset, strides)
+
+    def _slabs(
+        self, mapped: mmap.mmap, view: np.ndarray, dtype: np.dtype
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        count = max(1, SLAB * len(view) // max(1, view.size))
+        for start in range(0, len(view), count):
+            rows = slice(start, start + count)
             with np.errstate(over="ignore", invalid="ignore"):
-                slab = source[start : start + rows].astype(dtype, copy=False)
+                slab = view[rows].astype(dtype, copy=False)
             if not np.isfinite(slab).all():
                 raise InputError(
                     f"The weight {self.name} in {self.path} holds NaN or infinity as {dtype}. "
                     "Get the file again, or use another checkpoint."
                 )
-            target[start : start + rows] = slab
+            yield rows, slab
             if hasattr(mmap, "MADV_DONTNEED"):
                 mapped.madvise(mmap.MADV_DONTNEED)
-        return result
 
 
 def read_safetensors(path: Path) -> list[Tensor]:

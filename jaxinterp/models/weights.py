@@ -13,7 +13,7 @@ from jaxinterp.models.families import FAMILIES
 from jaxinterp.models.network import Network
 from jaxinterp.models.pickles import read_pickle
 from jaxinterp.models.spec import Spec, block_shapes, outer_shapes
-from jaxinterp.models.tensors import FLOATS, SLAB, Tensor, read_safetensors
+from jaxinterp.models.tensors import FLOATS, Tensor, read_safetensors
 
 BUFFERS = re.compile(r".*\.((attn|attention)\.(bias|masked_bias)|inv_freq|embed_positions)")
 Index = tuple[slice, ...]
@@ -125,16 +125,8 @@ def export(network: Network, dtype: np.dtype) -> dict[str, np.ndarray]:
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
-    if (a.path, a.offset, a.shape, a.strides) == (b.path, b.offset, b.shape, b.strides):
-        return True
-    if a.shape != b.shape or len(a.shape) != 2:
-        return False
-    rows = max(1, SLAB // max(1, a.shape[1]))
-
-    def slab(tensor: Tensor, start: int) -> np.ndarray:
-        return tensor.read(lambda whole: whole[start : start + rows], np.dtype(np.float32))
-
-    return all(np.array_equal(slab(a, i), slab(b, i)) for i in range(0, a.shape[0], rows))
+    same_place = (a.path, a.offset, a.strides) == (b.path, b.offset, b.strides)
+    return a.shape == b.shape and (same_place or a.digest() == b.digest())
 
 
 def _listed(names: list[str]) -> str:

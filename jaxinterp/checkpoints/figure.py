@@ -1,0 +1,75 @@
+"""A series drawn against its steps."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxinterp.errors import InputError
+from jaxinterp.plot.heat import plain
+
+MAX_LINES, MAX_PANELS = 10, 6
+
+
+def plot(result: xr.DataArray | xr.Dataset, *, title: str | None = None) -> Figure:
+    """A line per cell, averaged over `prompt`, and a panel per variable (the first six).
+
+    Of more than ten cells, it draws those that get farthest from `baseline`, or from 0 without
+    one. Dotted lines mark broken and duplicated checkpoints.
+    """
+    arrays = list(result.data_vars.values()) if isinstance(result, xr.Dataset) else [result]
+    arrays = [
+        array
+        for array in arrays
+        if isinstance(array, xr.DataArray) and "step" in array.dims and array.dtype.kind in "biuf"
+    ][:MAX_PANELS]
+    if not arrays:
+        raise InputError("plot needs numbers along a `step` axis, as ji.checkpoints.run returns.")
+    figure = Figure(figsize=(8, 1 + 3 * len(arrays)), layout="constrained")
+    axes = figure.subplots(len(arrays), sharex=True, squeeze=False)[:, 0]
+    x = _lay_out_steps(axes[-1], arrays[0])
+    for ax, array in zip(axes, arrays, strict=True):
+        _draw(ax, x, array)
+    if title is not None:
+        figure.suptitle(plain(title))
+    return figure
+
+
+def _lay_out_steps(ax: Axes, array: xr.DataArray) -> np.ndarray:
+    steps = array["step"].values
+    if (np.diff(steps) <= 0).any():  # the count starts again with each stage
+        x, every = np.arange(len(steps)), -(-len(steps) // 16)
+        names = array.coords.get("revision", array["step"]).values
+        ax.set_xticks(x[::every], map(plain, names[::every]), rotation=45, ha="right")
+        ax.set_xlabel("checkpoint")
+        return x
+    positive = steps[steps > 0]
+    if len(positive) and positive[-1] >= 1000 * positive[0]:
+        ax.set_xscale("symlog", linthresh=positive[0])
+    ax.set_xlabel("training step")
+    return steps
+
+
+def _draw(ax: Axes, x: np.ndarray, array: xr.DataArray) -> None:
+    def averaged(values: xr.DataArray) -> xr.DataArray:
+        return values.mean("prompt", skipna=False) if "prompt" in values.dims else values
+
+    values = averaged(array).transpose("step", ...)
+    lines, centre = values.values.reshape(len(x), -1), np.zeros(len(x))
+    if "baseline" in array.coords and (baseline := averaged(array["baseline"])).dims == ("step",):
+        centre = baseline.values
+        ax.plot(x, centre, "k--", label="baseline", zorder=3)
+    reach = np.fmax.reduce(np.abs(lines - centre[:, None]), axis=0)
+    for cell in np.sort(np.argsort(-reach, kind="stable")[:MAX_LINES]):
+        index = zip(values.dims[1:], np.unravel_index(cell, values.shape[1:]), strict=True)
+        label = ", ".join(f"{axis} {values[axis].values[i]}" for axis, i in index)
+        ax.plot(x, lines[:, cell], marker="o", markersize=3, label=plain(label))
+    for flag, colour in (("broken", "tab:red"), ("duplicate", "tab:gray")):
+        if flag in array.coords:
+            for i, place in enumerate(x[array[flag].values != ""]):
+                ax.axvline(place, color=colour, linestyle=":", label=None if i else flag)
+    ax.set_ylabel(plain(array.attrs.get("metric") or array.name or "value"))
+    ax.grid(alpha=0.3)
+    if ax.get_legend_handles_labels()[0]:
+        heading = f"top {MAX_LINES} of {len(reach)}" if len(reach) > MAX_LINES else None
+        ax.legend(title=heading, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")

@@ -1,0 +1,18 @@
+"""`jaxinterp train`."""
+
+from pathlib import Path
+
+from jaxinterp.cli.common import say
+from jaxinterp.files.config import read_config
+from jaxinterp.train import TrainConfig, train
+
+
+def run(config: str, *, out: Path, seed: int | None, model: str | None) -> None:
+    settings = read_config(config, TrainConfig, {"seed": seed}, kind="train")
+
+    def report(step: int, accuracy: dict[str, float]) -> None:
+        scores = "  ".join(f"{symbol} {value:.3f}" for symbol, value in accuracy.items())
+        say(f"step {step:>{len(str(settings.steps))}} of {settings.steps}, held out:  {scores}")
+
+    train(settings, out, start=model, report=report)
+    say(f"Saved the checkpoints and training.json in {out}")

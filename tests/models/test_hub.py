@@ -1,0 +1,65 @@
+"""Loading through the real hub client, from a server on loopback."""
+
+import fake_hub
+import numpy as np
+import pytest
+import tiny
+from fake_hub import REPO
+from huggingface_hub import constants
+
+import jaxinterp as ji
+from jaxinterp.models.loading import card_spec, describe, load_network
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with fake_hub.serve(monkeypatch, tmp_path / "cache") as hub:
+        hub.add("main", tiny.folder("llama"))
+        hub.add("step1", tiny.folder("gpt2"))
+        yield hub
+
+
+def test_a_revision_is_fetched_once_and_then_works_offline(hub, monkeypatch):
+    first = load_network(REPO, revision="step1")[0]
+    assert first.spec.family == "gpt2"
+    load_network(REPO, revision="step1")
+    assert hub.downloads == [("step1", "config.json"), ("step1", "model.safetensors")]
+    hub.failure = 503, ""
+    with pytest.warns(UserWarning, match="cached copy"):
+        load_network(REPO, revision="step1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    again = load_network(REPO, revision="step1")[0]
+    np.testing.assert_array_equal(again.outer["embed"], first.outer["embed"])
+
+
+def test_a_branch_that_has_moved_is_fetched_again(hub):
+    assert load_network(REPO)[0].spec.family == "llama"
+    hub.add("main", tiny.folder("qwen2"))
+    assert load_network(REPO)[0].spec.family == "qwen2"
+
+
+def test_describing_fetches_no_weight_and_counts_what_is_missing(hub):
+    assert describe(REPO).download_bytes == len(hub.revisions["main"]["model.safetensors"])
+    assert hub.downloads == [("main", "config.json")]
+    load_network(REPO)
+    assert describe(REPO).download_bytes == 0
+
+
+def test_a_card_describes_a_known_model_that_the_hub_withholds(hub):
+    hub.failure, name = (401, "GatedRepo"), "meta-llama/Meta-Llama-3-8B"
+    with pytest.warns(UserWarning, match="gated"):
+        assert describe(name) == (card_spec(name), None, 2 * 8_030_261_248)
+
+
+def test_gated_missing_and_unreachable_models_are_told_apart(hub):
+    with pytest.raises(ji.InputError, match=r"'lab/other' was not found.*spelling"):
+        load_network("lab/other")
+    with pytest.raises(ji.InputError, match="no revision 'step7'"):
+        load_network(REPO, revision="step7")
+    hub.failure = 403, "GatedRepo"
+    with pytest.raises(ji.InputError, match=r"is gated.*hf auth login"):
+        load_network(REPO)
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(ji.InputError, match=r"unreachable.*local folder"):
+        load_network(REPO)
