@@ -27,8 +27,9 @@ _HOMES = {
     "measure": "sweeps.measure",
     "sweep": "sweeps.api",
     "attribute": "attribution",
+    "steering_vector": "steering",
 }
-_NAMESPACES = ("metrics", "eval", "plot", "tasks", "lens", "probes", "circuits", "checkpoints")
+_NAMESPACES = ("metrics", "eval", "plot", "tasks", "lens", "probes", "circuits", "checkpoints", "arithmetic")
 
 
 def __getattr__(name: str) -> Any:

@@ -103,23 +103,24 @@ def direct_attribution(
         other, other_offset = map(_host, _mean_column(outer))
         column, offset = column - other, offset - other_offset
 
-    # A post-norm's scale is only to be had from the sublayer's own output, so from its neurons.
     post_norm = spec.wiring == "post_norm"
+    # The same sites in every layer, though one stream would do, so that the block compiles once.
     where = at("z", position=-1) | at("mlp_out", position=-1)
-    where |= at("resid_pre", layer=0, position=-1) | at("resid_post", layer=-1, position=-1)
-    if by_neuron or post_norm:
+    where |= at("resid_pre", position=-1) | at("resid_post", position=-1)
+    if by_neuron:
         where |= at("mlp_post", position=-1)
     recorded = model.record(prompts, where)
 
     def get(site: str, *axes: str) -> np.ndarray:
         return _host(recorded[site].unwrap(*axes))
 
-    final = get("resid_post", "prompt", "embed")
+    first = get("resid_pre", "layer", "prompt", "embed")[0]
+    final = get("resid_post", "layer", "prompt", "embed")[-1]
     reader, constant = _through_norm(spec, outer, "final_norm", final, column)
     bias = offset + constant
     logit = np.vecdot(final, reader) + bias
     z = get("z", "layer", "prompt", "head", "head_dim")
-    post = get("mlp_post", "layer", "prompt", "neuron") if "mlp_post" in recorded else None
+    post = get("mlp_post", "layer", "prompt", "neuron") if by_neuron else None
     heads, cells = [], []
     for layer, w in enumerate(model.network.blocks):
         out, out_bias = _host(w["o"]), _host(w.get("o_bias", np.zeros(spec.width)))
@@ -130,7 +131,7 @@ def direct_attribution(
             bias = bias + constant
         bias = bias + attn_reader @ out_bias
         heads.append(np.vecdot(z[layer], (attn_reader @ out.T).reshape(z[layer].shape)))
-        if by_neuron and post is not None:
+        if post is not None:
             down = _host(w["down"])
             if post_norm:
                 summed = post[layer] @ down + _host(w.get("down_bias", 0.0))
@@ -144,7 +145,7 @@ def direct_attribution(
                 ("layer", "prompt"),
                 np.vecdot(get("mlp_out", "layer", "prompt", "embed"), reader),
             ),
-            "embedding": ("prompt", np.vecdot(get("resid_pre", "prompt", "embed"), reader)),
+            "embedding": ("prompt", np.vecdot(first, reader)),
             "bias": ("prompt", bias),
             "logit": ("prompt", logit),
         }

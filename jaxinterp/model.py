@@ -163,6 +163,8 @@ class Model(nnx.Module):
 
         return model_text(self)
 
+    __str__ = __repr__
+
     def _repr_html_(self) -> str:
         from jaxinterp.display import model_html
 

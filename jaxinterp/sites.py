@@ -21,7 +21,7 @@ _SITES = {
     "mlp_post": (("neuron",), "mlp.hook_post"),
     "mlp_out": (("embed",), "hook_mlp_out"),
     "resid_post": (("embed",), "hook_resid_post"),
-    "final_norm": (("embed",), "ln_final.hook_normalized"),
+    "final_norm": (("embed",), "ln_final.hook_out"),
 }
 SITES = tuple(_SITES)
 OUTSIDE_LAYERS = ("embed", "final_norm")

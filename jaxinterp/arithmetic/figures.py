@@ -78,6 +78,7 @@ def _maps(
         powers = np.arange(math.floor(math.log10(reach)), math.log10(linear) - 0.5, -1)
         ticks = 10.0 ** powers[:: math.ceil(len(powers) / 3)]
         bar.set_ticks([*-ticks, 0, *ticks])
+        bar.minorticks_off()
     return figure
 
 
@@ -111,9 +112,11 @@ def probes(runs: Runs) -> Figure:
 
 
 def _count_axis(ax: Axes, top: int, label: str) -> None:
-    ticks = [0, *(4**i for i in range(12) if 4**i < top / 2), top]
+    base = 2 if top <= 32 else 4
+    ticks = [0, *(base**i for i in range(12) if base**i <= top / 2), top]
     ax.set_xscale("symlog", linthresh=1, linscale=0.3)
     ax.set_xticks(ticks, [str(tick) for tick in ticks])
+    ax.minorticks_off()
     ax.set(xlabel=label, ylabel="faithfulness", xlim=(-0.2, top * 1.2))
     ax.axhline(FAITHFUL, color="0.5", linewidth=0.8, linestyle=":", label="the bar, 0.8")
 
@@ -144,6 +147,7 @@ def neuron_counts(runs: Runs) -> Figure:
             ax.set_title(f"ablated at {curve['scope'].item().replace('last', 'the last')}")
     effects.set(xscale="log", xlabel="rank in its layer", ylabel=f"{name} (mean + deviation)")
     effects.set_yscale("log", nonpositive="mask")
+    effects.minorticks_off()
     effects.set_title("median late layer")
     for ax in curves:
         _count_axis(ax, runs[0].model.spec.neurons, "neurons kept a late layer")
@@ -183,6 +187,8 @@ def activation_maps(run: TaskRun, neurons: Sequence[int], titles: Sequence[str])
         extent = (low - 0.5, high + 0.5) * 2
         image = ax.imshow(grid, cmap=_SIGNED, vmin=-1, vmax=1, origin="lower", extent=extent)
         ax.set(xlabel="op2", ylabel="op1")
+        ax.locator_params(nbins=4, integer=True)
+        ax.label_outer(remove_inner_ticks=True)
         ax.set_title(plain(title).replace(": ", "\n", 1), fontsize="medium")
     figure.colorbar(image, ax=axes, label="activation, scaled to each neuron", aspect=35)
     return figure

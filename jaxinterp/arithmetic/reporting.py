@@ -153,11 +153,12 @@ def neurons(summary: Json, runs: Sequence[TaskRun]) -> Section:
     spec, rows = runs[0].model.spec, []
     for run in runs:
         entry = _entry(summary, run)
-        keys = ("neuron_faithfulness", "neuron_faithfulness_last_position", "attribution_agreement")
+        keys = [f"neuron_faithfulness{end}" for end in ("", "_none", "_last_position")]
+        keys.append("attribution_agreement")
         late = f"{entry['first_late_layer']} to {spec.layers - 1}"
         top = f"{entry['neurons_per_layer']} of {spec.neurons}"
         rows.append([run.task.name, late, top, *(number(entry[key]) for key in keys)])
-    header = ["task", "late layers", "top neurons a layer", "faithfulness"]
+    header = ["task", "late layers", "top neurons a layer", "faithfulness", "with none kept"]
     header += ["ablated at the last position only", "attribution against exact (Spearman)"]
     parts: list[str | Table | Picture] = [
         Picture(
@@ -192,8 +193,8 @@ def heuristics(summary: Json, runs: Sequence[TaskRun]) -> Section:
     return Section(
         "Heuristics",
         [
-            f"Neurons are classified on a random {1 - held_out:.0%} of the grid, and knocked out on "
-            f"correctly answered prompts of {'the rest' if held_out else 'the same grid'}.",
+            f"Neurons are classified on a random {1 - held_out:.0%} of the grid, and knocked out "
+            f"on correctly answered prompts of {'the rest' if held_out else 'the same grid'}.",
             Picture(
                 "figure-6",
                 figures.classification(runs),

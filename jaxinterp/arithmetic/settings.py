@@ -62,8 +62,8 @@ class PromptSettings:
         tail = self.template.rpartition("{op2}")[2]
         if [part[1:] for part in parts] != plain or not tail.strip():
             raise InputError(
-                f"prompts.template is {self.template!r}. It needs {{op1}}, {{operator}} and {{op2}} "
-                "once each, in that order, and then a sign such as '='. Double any other brace."
+                f"prompts.template is {self.template!r}. It needs {{op1}}, {{operator}} and "
+                "{op2} once each, in that order, then a sign such as '='. Double any other brace."
             )
         _at_least(self, "prompts.", 0, "min_operand", "min_result")
         _at_least(self, "prompts.", 2, "discovery", "evaluation")

@@ -89,6 +89,8 @@ def measure(run: TaskRun) -> dict[str, Estimate]:
     for name, scope in zip(("", "_last_position"), run.thinned["scope"].values, strict=True):
         thinned = run.thinned.sel(scope=scope, neurons=top)
         found[f"neuron_faithfulness{name}"] = estimates.faithfulness(rng, thinned)
+    emptied = run.thinned.isel(scope=0).sel(neurons=0)
+    found["neuron_faithfulness_none"] = estimates.faithfulness(rng, emptied)
     found["classified"] = share(rng, run.classified["match"].any("heuristic"))
     found["classified_shuffled"] = share(rng, run.classified["shuffled"])
     found["classified_untrained"] = share(rng, run.untrained["classified"])

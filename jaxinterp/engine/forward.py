@@ -90,7 +90,7 @@ def forward(
     size = count if edits is not None and edits.whole else _bucket(count)
     width = next(iter(past.values()))[0].shape[1] if past else 0
     slots = Slots.of([start], batch.columns, width, size)
-    view, x = slots.view(batch), jnp.asarray(batch.tokens[:, slots.columns])
+    view, x = slots.view(batch), jax.device_put(batch.tokens[:, slots.columns])
     for stage in range(-1, last + 1):
         wanted = tuple(site for site in record.get(stage, ()) if site != INPUT)
         if INPUT in record.get(stage, ()):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from jaxinterp.engine.regions import Mask
@@ -58,7 +58,7 @@ class Slots:
         visible = np.concatenate([earlier, own], 1) & on_path & batch.valid[:, None, keys]
         # Padding attends to itself, which keeps it finite.
         visible[:, :, self.past :] |= np.eye(len(self), dtype=bool)
-        return View(jnp.asarray(np.maximum(batch.positions[:, keys], 0)), jnp.asarray(visible))
+        return View(*jax.device_put((np.maximum(batch.positions[:, keys], 0), visible)))
 
     def gather(self, mask: Mask, has_keys: bool) -> Mask:
         """A region's mask, moved from columns to slots."""

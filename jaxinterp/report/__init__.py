@@ -8,6 +8,7 @@ from importlib import resources
 from pathlib import Path
 
 import jinja2
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from jaxinterp.files.output import write_atomic
@@ -48,7 +49,9 @@ def write_report(out: Path, title: str, lead: str, sections: Sequence[Section]) 
     for part in (part for section in sections for part in section.parts):
         if isinstance(part, Picture):
             buffer = io.BytesIO()
-            part.figure.savefig(buffer, format="png", dpi=_DPI)
+            part.figure.set_dpi(_DPI)
+            # Not savefig, which draws a figure with a layout engine twice.
+            FigureCanvasAgg(part.figure).print_png(buffer)
             write_atomic(out / "figures" / f"{part.name}.png", buffer.getvalue())
             images[part.name] = base64.b64encode(buffer.getvalue()).decode()
     environment = jinja2.Environment(

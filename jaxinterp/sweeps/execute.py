@@ -73,7 +73,7 @@ class TileRunner:
         self.plan, self.known, self.low_rank = plan, known_sites(problem), is_low_rank(problem)
         entries = {tile.entry for tile in plan.tiles}
         self.base = BaseRun(problem, rows, entries, self.known, whole=problem.has_function)
-        self.readout = jax.tree.map(jnp.asarray, self.base.scorer.readout)
+        self.readout = jax.device_put(self.base.scorer.readout)
         self.rng = np.random.default_rng(0)
 
     def __call__(self, tile: Tile) -> jax.Array:

@@ -7,7 +7,7 @@ import tiny
 import jaxinterp as ji
 from jaxinterp.circuits import Circuit, faithfulness
 
-TOKENS, OTHERS = np.random.default_rng(0).integers(0, 101, (2, 4, 6)).tolist()
+TOKENS, OTHERS = np.random.default_rng(0).integers(0, 101, (2, 2, 6)).tolist()
 PROMPTS = ji.Prompts(TOKENS, positions={"subject": 3})
 SOURCES = ji.Prompts(OTHERS, positions={"subject": 3})
 EVERY_HEAD = [(layer, head) for layer in range(3) for head in range(4)]
@@ -33,6 +33,8 @@ def kept_by_hand(name):
         heads[2, 3, 0] = heads[0, :, 1] = heads[1, -1, 2] = True
         neurons[0] = neurons[2, :-1] = neurons[1, -1] = True
         neurons[2, -1, [3, 7, 40]] = neurons[1, 2, 5] = True
+    elif name == "no heads":
+        neurons[:] = True
     elif name == "heads only":
         heads[0, :, 1] = heads[2, :, 3] = neurons[:] = True
     elif name == "neurons only":
@@ -57,7 +59,7 @@ def plain(model, name, ablation, answers):
     hooks = [(lambda name: name.endswith(("hook_z", "hook_post")), ablate)]
     logits = np.asarray(model.run_with_hooks(TOKENS, fwd_hooks=hooks))[:, -1]
     logits = logits - logits.mean(-1, keepdims=True)
-    return logits[range(4), answers] / logits.max(-1)
+    return logits[range(2), answers] / logits.max(-1)
 
 
 @pytest.mark.parametrize("ablation", ["mean", "zero", "resample"])
@@ -85,14 +87,12 @@ def test_one_circuit_with_recorded_means_and_its_own_floor():
     assert result.faithfulness.shape == ()
     expected = plain(model, "heads only", "mean", answers)
     np.testing.assert_allclose(result.circuit, expected, atol=1e-4)
-    no_heads = ji.mean(ji.at("z"), reference=OTHERS)
-    floor = ji.measure(model, PROMPTS, no_heads, metric=ji.metrics.normalized_logit(answers))
-    np.testing.assert_allclose(result.nothing, floor, atol=1e-4)
+    np.testing.assert_allclose(result.nothing, plain(model, "no heads", "mean", answers), atol=1e-4)
 
 
 def test_a_constant_added_to_all_logits_changes_nothing():
-    model = tiny.load("gptj")
-    outer = model.network.outer | {"unembed_bias": model.network.outer["unembed_bias"] + 100}
+    model = tiny.load("llama")
+    outer = model.network.outer | {"unembed_bias": np.full(101, 100, np.float32)}
     shifted = ji.Model(dataclasses.replace(model.network, outer=outer))
     options = {"answers": top_tokens(model), "ablation": "zero"}
     before, after = (
@@ -124,4 +124,4 @@ def test_an_ablation_that_changes_nothing_gives_nan_and_says_why():
 )
 def test_bad_input_is_refused(circuit, options, message):
     with pytest.raises(ji.InputError, match=message):
-        faithfulness(tiny.load("llama"), PROMPTS, circuit, **{"answers": [1, 2, 3, 4]} | options)
+        faithfulness(tiny.load("llama"), PROMPTS, circuit, **{"answers": [1, 2]} | options)

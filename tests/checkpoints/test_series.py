@@ -1,0 +1,313 @@
+"""Series of checkpoints, in folders and on a hub on loopback."""
+
+import gc
+import json
+import shutil
+import threading
+import types
+
+import fake_hub
+import jax
+import numpy as np
+import pytest
+import tiny
+import xarray as xr
+from fake_hub import REPO
+from huggingface_hub import file_download
+from safetensors.numpy import load_file, save_file
+
+import jaxinterp as ji
+from jaxinterp.cli.checkpoints import run as command
+
+BASE = load_file(tiny.folder("llama") / "model.safetensors")
+EMBED = "model.embed_tokens.weight"
+PROMPTS = [[1, 2, 3, 4], [5, 6, 7, 8]]
+
+
+def weights(mark):
+    """Weights that differ in every matrix for each mark, and carry it where `marked` reads it."""
+    changed = {key: value.copy() for key, value in BASE.items()}
+    for value in changed.values():
+        if value.ndim == 2:
+            value[0, 0] = mark
+    return changed
+
+
+def marked(model):
+    return float(np.asarray(model.network.outer["embed"])[0, 0])
+
+
+def write(folder, tensors):
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(tiny.folder("llama") / "config.json", folder)
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture
+def series(tmp_path):
+    for mark, step in enumerate([0, 512, 1000]):
+        write(tmp_path / "run" / f"checkpoint-{step}", weights(mark))
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with fake_hub.serve(monkeypatch, tmp_path / "cache") as hub:
+        for name, mark in {"step1000": 2, "main": 2, "step512": 1, "step0": 0}.items():
+            hub.add(name, write(tmp_path / "upload", weights(mark)))
+        yield hub
+
+
+def heads(model):
+    metric = ji.metrics.logit_diff([9, 10], [11, 12])
+    return ji.sweep(model, PROMPTS, ji.zero(ji.at("z")), over=("layer", "head"), metric=metric)
+
+
+def test_ten_checkpoints_compile_once_and_hold_one_model_at_a_time(tmp_path):
+    for step in range(10):
+        write(tmp_path / f"step{100 * step}", weights(step))
+    compiled, live = [], []
+    total = jax.jit(lambda model: model.network.outer["embed"].sum())
+
+    def watch(model):
+        live.append(sum(array.nbytes for array in jax.live_arrays()))
+        total(model)
+        result = heads(model)
+        compiled.append(len(compiles))
+        return result
+
+    gc.collect()
+    with tiny.compiles() as compiles:
+        result = ji.checkpoints.run(tmp_path, watch)
+    assert compiled[0] > 0 and compiled == [compiled[0]] * 10
+    assert max(live) - live[0] < 2 * sum(value.size for value in BASE.values())  # half a model
+    assert result.dims == ("step", "layer", "head", "prompt")
+    alone = heads(ji.checkpoints.find(tmp_path, steps=700)[0].load())
+    np.testing.assert_array_equal(result.sel(step=700), alone)
+    np.testing.assert_array_equal(result["baseline"].sel(step=700), alone["baseline"])
+    assert len(ji.checkpoints.plot(result).axes[0].lines) == 11  # ten heads and the baseline
+
+
+def test_stages_are_kept_apart_and_an_ambiguous_step_is_refused(tmp_path):
+    names = ["stage1-step500-tokens2B", "stage1-step1000-tokens4B", "stage2-step500"]
+    for mark, name in enumerate(names):
+        write(tmp_path / name, weights(mark))
+    result = ji.checkpoints.run(tmp_path, marked)
+    assert result.values.tolist() == [0, 1, 2] and result["stage"].values.tolist() == [1, 1, 2]
+    labels = ji.checkpoints.plot(result).axes[0].get_xticklabels()
+    assert [label.get_text() for label in labels] == names
+    assert [c.revision for c in ji.checkpoints.find(tmp_path, steps=[names[2], 1000])] == names[1:]
+    with pytest.raises(ji.InputError, match="several checkpoints at step 500"):
+        ji.checkpoints.find(tmp_path, steps=[500])
+
+
+def test_equal_values_are_flagged_in_whole_or_in_part_whatever_the_file(tmp_path):
+    wide = {key: value.astype(np.float32) for key, value in weights(0).items()}
+    wide[EMBED][0, 0] = -0.0
+    steps = {
+        0: weights(1),
+        1: weights(1),  # as in every Pythia, and no fault
+        2: weights(0),
+        3: wide,
+        4: weights(4) | {EMBED: weights(5)[EMBED]},
+        5: weights(5),
+    }
+    for step, tensors in steps.items():
+        write(tmp_path / f"step{step}", tensors)
+    with pytest.warns(UserWarning, match="Duplicated"):
+        result = ji.checkpoints.run(tmp_path, marked)
+    assert result["duplicate"].values.tolist() == [
+        "",
+        "",
+        "all weights equal those of step3",
+        "all weights equal those of step2",
+        "1 of 23 matrices equal those of step5",
+        "1 of 23 matrices equal those of step4",
+    ]
+
+
+def test_a_broken_checkpoint_costs_only_itself_and_is_tried_again(series, tmp_path):
+    (series / "checkpoint-512/model.safetensors").write_bytes(b"\0" * 99)
+    with pytest.warns(UserWarning, match=r"checkpoint-512: .* is damaged"):
+        result = ji.checkpoints.run(series, marked, store=tmp_path / "store")
+    np.testing.assert_array_equal(result, [0, np.nan, 2])
+    assert [bool(text) for text in result["broken"].values] == [False, True, False]
+    write(series / "checkpoint-512", weights(1))
+    assert ji.checkpoints.run(series, marked, store=tmp_path / "store").values.tolist() == [0, 1, 2]
+
+
+def test_a_series_of_only_broken_checkpoints_is_refused(tmp_path):
+    (tmp_path / "step5").mkdir()
+    with pytest.raises(ji.InputError, match=r"No checkpoint.*no config\.json"):
+        ji.checkpoints.run(tmp_path, marked)
+
+
+def test_a_resumed_series_equals_an_unbroken_one_and_repeats_only_what_it_must(series, tmp_path):
+    store, calls, stop_at = tmp_path / "store", [], [2]
+
+    def analyse(model):
+        calls.append(mark := marked(model))
+        if mark in stop_at:
+            raise KeyboardInterrupt
+        groups = np.array(["+", "007"], object)
+        scores = xr.DataArray([mark, np.nan], {"group": groups}, attrs={"metric": "m"})
+        return {"mark": mark, "scores": scores, "named": ji.named(np.ones(2), "head")}
+
+    def resume():
+        calls.clear()
+        return ji.checkpoints.run(series, analyse, store=store, key="analysis")
+
+    with pytest.raises(KeyboardInterrupt):
+        resume()
+    assert not (store / "result.zarr").exists()
+    stop_at.clear()
+    unbroken = ji.checkpoints.run(series, analyse)
+    xr.testing.assert_identical(resume(), unbroken)
+    assert calls == [2]
+    xr.testing.assert_identical(xr.open_zarr(store / "result.zarr").load(), unbroken)
+
+    path = store / "steps/checkpoint-512.npz"
+    path.write_bytes(path.read_bytes().replace(np.float64(1).tobytes(), np.float64(7).tobytes()))
+    xr.testing.assert_identical(resume(), unbroken)
+    assert calls == [1]
+    write(series / "checkpoint-0", weights(5))
+    assert resume()["mark"].values.tolist() == [5, 1, 2] and calls == [5]
+
+
+def test_a_store_made_with_other_settings_is_refused_and_untouched(series, tmp_path):
+    store = tmp_path / "store"
+    ji.checkpoints.run(series, marked, store=store)
+    before = {path: path.read_bytes() for path in store.rglob("*") if path.is_file()}
+    with pytest.raises(ji.InputError, match="another analysis"):
+        ji.checkpoints.run(series, lambda model: 1, store=store)
+    with pytest.raises(ji.InputError, match=r"another dtype \(float32, now bfloat16\)"):
+        ji.checkpoints.run(series, marked, store=store, dtype="bfloat16")
+    assert before == {path: path.read_bytes() for path in store.rglob("*") if path.is_file()}
+    (store / "series.json").write_text('{"format_version": 2}')
+    with pytest.raises(ji.InputError, match="format version 2"):
+        ji.checkpoints.run(series, marked, store=store)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"), [(None, "returned a NoneType"), ({"step": 1}, "the name 'step'")]
+)
+def test_a_result_that_cannot_be_joined_is_refused_at_once(series, value, message):
+    with pytest.raises(ji.InputError, match=message):
+        ji.checkpoints.run(series, lambda model: value)
+
+
+def test_hub_steps_come_from_its_refs(hub):
+    assert [c.revision for c in ji.checkpoints.find(REPO)] == ["step0", "step512", "step1000"]
+    with pytest.raises(ji.InputError, match=r"no step 600.*step512 and step1000"):
+        ji.checkpoints.run(REPO, marked, steps=[0, 600])
+    assert hub.downloads == []
+    result = ji.checkpoints.run(REPO, marked)
+    assert result.values.tolist() == [0, 1, 2] and not any(result["duplicate"].values)
+    hub.failure = 503, ""
+    with pytest.warns(UserWarning, match="cached"):
+        xr.testing.assert_identical(ji.checkpoints.run(REPO, marked), result)
+
+
+def test_the_next_checkpoint_is_fetched_during_the_work_on_this_one(hub):
+    class Downloads(list):
+        def append(self, key):
+            if key == ("step512", "model.safetensors"):
+                fetched.set()
+
+    fetched, hub.downloads = threading.Event(), Downloads()
+    assert ji.checkpoints.run(REPO, lambda model: fetched.wait(60), steps=[0, 512]).all()
+
+
+def test_a_dropped_download_is_taken_up_or_reported(hub, monkeypatch):
+    monkeypatch.setattr(file_download, "time", types.SimpleNamespace(sleep=lambda seconds: None))
+    hub.drops = {("step0", "model.safetensors"): 1, ("step512", "model.safetensors"): 99}
+    with pytest.warns(UserWarning, match="step512: .*dropped the download"):
+        np.testing.assert_array_equal(ji.checkpoints.run(REPO, marked), [0, np.nan, 2])
+    hub.drops = {}
+    assert ji.checkpoints.run(REPO, marked).values.tolist() == [0, 1, 2]
+
+
+def test_a_stale_file_beside_shards_is_flagged_and_not_downloaded(hub):
+    files = hub.revisions["step512"]
+    files["shard.safetensors"] = files["model.safetensors"]
+    files["model.safetensors"] = hub.revisions["main"]["model.safetensors"]
+    index = {"weight_map": dict.fromkeys(BASE, "shard.safetensors")}
+    files["model.safetensors.index.json"] = json.dumps(index).encode()
+    with pytest.warns(UserWarning, match="step512 has both shards"):
+        result = ji.checkpoints.run(REPO, marked)
+    assert result.values.tolist() == [0, 1, 2]
+    assert result["stale"].values.tolist() == [False, True, False]
+    assert ("step512", "model.safetensors") not in hub.downloads
+
+
+def test_only_its_own_downloads_are_deleted(hub, tmp_path):
+    ji.load(REPO, revision="step512")
+    ji.load(REPO)  # its weights are one cached file with step1000's
+    cache, held = tmp_path / "cache", []
+    before = set(cache.rglob("*"))
+
+    def count(model):
+        held.append(len(set(cache.rglob("model.safetensors")) - before))
+        return marked(model)
+
+    assert ji.checkpoints.run(REPO, count, delete_downloads=True).values.tolist() == [0, 1, 2]
+    assert set(cache.rglob("*")) == before and max(held) <= 1
+    assert hub.downloads.count(("step512", "model.safetensors")) == 1
+
+
+def run_command(series, tables, **files):
+    folder = series.parent
+    for name, text in {"series.toml": f'model = "./run"\n{tables}', **files}.items():
+        (folder / name).write_text(text)
+    options = {"model": None, "delete_downloads": False, "mesh": "data=1"}
+    command(str(folder / "series.toml"), out=folder / "out", **options)
+    assert (folder / "out/series.png").stat().st_size and (folder / "out/series.csv").exists()
+    return xr.open_zarr(folder / "out/result.zarr").load()
+
+
+def test_the_command_runs_a_users_function(series, capsys):
+    code = "ROW = 0\ndef mark(model):\n    return model.network.outer['embed'][ROW, 0]\n"
+    tables = 'steps = [512, 1000]\nfunction = {file = "f.py", name = "mark"}'
+    assert run_command(series, tables, **{"f.py": code})["result"].values.tolist() == [1, 2]
+    assert "checkpoint-512" in capsys.readouterr().out
+    with pytest.raises(ji.InputError, match="another analysis"):
+        run_command(series, tables, **{"f.py": code.replace("ROW = 0", "ROW = 1")})
+
+
+def test_the_command_runs_a_sweep_and_notices_changed_prompts(series):
+    rows = [{"prompt": p, "answer": 9 + i, "distractor": 11 + i} for i, p in enumerate(PROMPTS)]
+    lines = [json.dumps(row) + "\n" for row in rows]
+    tables = (
+        '[sweep]\nprompts = "p.jsonl"\nover = ["layer", "head"]\nedit = {kind = "zero", site = "z"}'
+    )
+    (result,) = run_command(series, tables, **{"p.jsonl": "".join(lines)}).data_vars.values()
+    np.testing.assert_allclose(result.sel(step=1000), heads(ji.load(series)), atol=1e-5)
+    with pytest.raises(ji.InputError, match="another analysis"):
+        run_command(series, tables, **{"p.jsonl": lines[0]})
+
+
+def test_the_command_runs_a_probe(series):
+    rows = [{"prompt": [3 + i, 1 + i % 2], "label": i % 2} for i in range(60)]
+    files = {"p.jsonl": "".join(json.dumps(row) + "\n" for row in rows)}
+    result = run_command(series, '[probe]\nprompts = "p.jsonl"\nsite = "embed"', **files)
+    assert result["score"].values.tolist() == [1, 1, 1]
+
+
+def test_the_bundled_evaluation_shows_the_embedded_model_learning(tmp_path):
+    command("accuracy", model=None, out=tmp_path, delete_downloads=False, mesh=None)
+    accuracy = xr.open_zarr(tmp_path / "result.zarr")["accuracy"].sel(group="+").values
+    assert accuracy[0] < 0.05 and accuracy[-1] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ("", "exactly one of the tables"),
+        ('function = {file = "none.py", name = "f"}', "not found"),
+        ('[eval]\nmodel = "embedded"\narithmetic = {}', "go at the top"),
+    ],
+)
+def test_the_command_refuses_a_bad_config(series, tables, message):
+    with pytest.raises(ji.InputError, match=message):
+        run_command(series, tables)

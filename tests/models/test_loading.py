@@ -1,0 +1,301 @@
+"""Reading configs and weights from a folder, sound or not."""
+
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import zipfile
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+from safetensors.numpy import load_file, save_file
+
+import jaxinterp as ji
+from jaxinterp.models import tensors
+from jaxinterp.models.families import make_spec
+from jaxinterp.models.loading import (
+    abstract_network,
+    card_spec,
+    describe,
+    load_network,
+    random_network,
+)
+from jaxinterp.models.steps import order_steps
+from jaxinterp.models.weights import export
+
+PICKLES = tiny.REFERENCES / "pickles"
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def config_of(name):
+    return json.loads((tiny.folder(name) / "config.json").read_text())
+
+
+def weights_of(name):
+    return load_file(tiny.folder(name) / "model.safetensors")
+
+
+def write(folder, name, weights=None, **changes):
+    (folder / "config.json").write_text(json.dumps(config_of(name) | changes))
+    if weights is not None:
+        save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def write_shards(folder, weights):
+    places = {key: f"model-{i % 2}.safetensors" for i, key in enumerate(weights)}
+    for file in set(places.values()):
+        save_file({key: weights[key] for key in weights if places[key] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+
+
+def assert_loads_as(folder, name):
+    ours, expected = load_network(folder)[0], load_network(tiny.folder(name))[0]
+    jax.tree.map(np.testing.assert_array_equal, ours, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ("gpt_neox", {"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "lacks 'factor'"),
+        ("llama", {"model_type": "mamba"}, "'mamba'"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantized"),
+        ("qwen3", {"model_type": "qwen3_moe", "num_experts": 8}, "mixture of experts"),
+        ("olmo2", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("gpt2", {"add_cross_attention": True}, "cross-attention"),
+        ("llama", {"hidden_act": "relu2"}, "'relu2'"),
+        ("llama", {"sliding_window": 8}, "sliding_window"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"num_key_value_heads": 3}, "3 heads do not divide"),
+        ("llama", {"hidden_size": "32"}, "hidden_size = '32'"),
+        ("llama", {"hidden_size": None}, "lacks 'hidden_size'"),
+        ("llama", {"tie_word_embeddings": "false"}, "true or false"),
+        ("olmo3", {"layer_types": ["full_attention"]}, "layer_types"),
+        ("gptj", {"rotary_dim": 64}, "rotary_dim"),
+    ],
+)
+def test_a_config_that_we_would_compute_wrongly_is_refused_by_name(name, changes, named):
+    with pytest.raises(ji.InputError, match=named):
+        make_spec(config_of(name) | changes)
+
+
+def test_olmo3_scales_only_its_full_layers_when_rope_parameters_is_flat():
+    config = config_of("olmo3")
+    flat = config | {"rope_scaling": None, "rope_parameters": config["rope_scaling"]}
+    assert make_spec(flat) == make_spec(config)
+
+
+def test_harmless_keys_buffers_and_a_missing_prefix_are_ignored(tmp_path):
+    weights = {k.removeprefix("transformer."): v for k, v in weights_of("gpt2").items()}
+    weights |= {
+        "h.0.attn.bias": np.ones((1, 1, 8, 8), bool),
+        "h.0.attn.masked_bias": np.array(-np.inf, np.float32),
+        "h.0.attn.rotary_emb.inv_freq": np.ones(2, np.float32),
+        "lm_head.weight": weights["wte.weight"].astype(np.float32),
+    }
+    assert_loads_as(write(tmp_path, "gpt2", weights, task_specific_params={"a": 1}), "gpt2")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_loads(tmp_path, encoding):
+    write(tmp_path, "llama", weights_of("llama"))
+    text = json.dumps(config_of("llama"), indent=1)
+    (tmp_path / "config.json").write_text(text, encoding=encoding, newline="\r\n")
+    assert_loads_as(tmp_path, "llama")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w: w.pop(UP), f"lacks the weight {UP}"),
+        (lambda w: w.pop("lm_head.weight"), "lacks the weight lm_head.weight.*tie_word"),
+        (lambda w: w.update({"score.weight": w[UP]}), "unexpected weight score.weight"),
+        (lambda w: w.update({UP: w[UP].T.copy()}), rf"{UP}.*\(32, 48\).*\(48, 32\)"),
+        (lambda w: w.update({UP: w[UP].astype(np.int8)}), f"{UP}.*I8.*Quantized"),
+        (lambda w: w[UP].put(700, np.nan), f"{UP}.*NaN"),
+        (lambda w: w["model.norm.weight"].put(31, np.inf), "model.norm.weight.*infinity"),
+    ],
+)
+def test_a_bad_weight_is_refused_by_name(tmp_path, change, message):
+    change(weights := weights_of("llama"))
+    with pytest.raises(ji.InputError, match=message):
+        load_network(write(tmp_path, "llama", weights))
+
+
+def test_a_tied_config_with_another_unembedding_is_refused(tmp_path):
+    with pytest.raises(ji.InputError, match=r"lm_head\.weight differs"):
+        load_network(write(tmp_path, "llama", weights_of("llama"), tie_word_embeddings=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "original", "file"),
+    [
+        ("llama", tiny.folder("llama") / "model.safetensors", "model.safetensors"),
+        ("gpt2", PICKLES / "gpt2-legacy.bin", "pytorch_model.bin"),
+        ("gpt_neox", PICKLES / "gpt_neox-1.bin", "pytorch_model.bin"),
+    ],
+)
+def test_a_file_cut_anywhere_is_refused(tmp_path, name, original, file):
+    data = original.read_bytes()
+    write(tmp_path, name)
+    for length in [0, 5, *np.random.default_rng(0).integers(len(data) - 200, size=20)]:
+        (tmp_path / file).write_bytes(data[:length])
+        with pytest.raises(ji.InputError, match=f"{file} is damaged"):
+            load_network(tmp_path)
+
+
+def test_a_truncated_weight_and_an_lfs_pointer_are_named(tmp_path):
+    path = write(tmp_path, "llama", weights_of("llama")) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ji.InputError, match=r"model\.norm\.weight is truncated"):
+        load_network(tmp_path)
+    path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ji.InputError, match="git lfs pull"):
+        load_network(tmp_path)
+
+
+def test_shards_load_and_win_over_a_single_file_with_a_warning(tmp_path):
+    weights = weights_of("llama")
+    write_shards(write(tmp_path, "llama"), weights)
+    assert_loads_as(tmp_path, "llama")
+    write(tmp_path, "llama", {key: 2 * value for key, value in weights.items()})
+    with pytest.warns(UserWarning, match="Using the shards"):
+        assert_loads_as(tmp_path, "llama")
+    (tmp_path / "model-1.safetensors").unlink()
+    with pytest.raises(ji.InputError, match=r"lacks model-1\.safetensors"):
+        load_network(tmp_path)
+
+
+def test_a_legacy_pickle_with_shared_storage_loads(tmp_path):
+    shutil.copy(PICKLES / "gpt2-legacy.bin", tmp_path / "pytorch_model.bin")
+    assert_loads_as(write(tmp_path, "gpt2"), "gpt2")
+
+
+def test_zipped_pickle_shards_with_strided_tensors_load(tmp_path):
+    shutil.copytree(PICKLES, tmp_path, dirs_exist_ok=True)
+    assert_loads_as(write(tmp_path, "gpt_neox"), "gpt_neox")
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_pickle_that_names_a_function_is_refused_and_never_run(tmp_path, zipped):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    path, data = write(tmp_path, "llama") / "pytorch_model.bin", pickle.dumps(MakesFolder())
+    if zipped:
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("archive/data.pkl", data)
+    else:
+        path.write_bytes(data)
+    with pytest.raises(ji.InputError, match="mkdir, which is not a plain tensor"):
+        load_network(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["gpt_neox", "gpt2", "llama"])
+def test_slabs_of_any_size_give_the_same_weights(monkeypatch, name):
+    expected = load_network(tiny.folder(name))[0]
+    monkeypatch.setattr(tensors, "SLAB", 100)
+    jax.tree.map(np.testing.assert_array_equal, load_network(tiny.folder(name))[0], expected)
+
+
+def test_bfloat16_is_read_and_given_on_request(tmp_path):
+    rounded = load_network(tiny.folder("llama"), dtype="bfloat16")[0]
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(rounded)} == {"bfloat16"}
+    stored = {key: value.astype(jnp.bfloat16) for key, value in weights_of("llama").items()}
+    widened = load_network(write(tmp_path, "llama", stored))[0]
+    assert widened.dtype == np.float32
+    np.testing.assert_array_equal(widened.blocks[1]["up"], stored[UP].T.astype(np.float32))
+    np.testing.assert_array_equal(rounded.blocks[1]["up"], stored[UP].T)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        (tiny.folder("llama"), {"dtype": "int8"}, "float32, bfloat16"),
+        (tiny.folder("llama"), {"dtype": "float64"}, "JAX_ENABLE_X64"),
+        (tiny.folder("llama"), {"revision": 1000}, "such as 'step1000'"),
+        (tiny.folder("llama") / "config.json", {}, "is a file"),
+        (tiny.REFERENCES, {}, r"no config\.json"),
+        ("./nowhere", {}, "not found"),
+        (None, {}, "hub id or a folder"),
+        ("embedded", {"revision": "step1001"}, "Did you mean 'step1000'"),
+    ],
+)
+def test_bad_arguments_are_refused(name, options, message):
+    with pytest.raises(ji.InputError, match=message):
+        load_network(name, **options)
+
+
+def test_a_folder_is_described_without_a_download():
+    assert describe(tiny.folder("llama")) == (make_spec(config_of("llama")), None, 0)
+
+
+@pytest.mark.parametrize(
+    ("hub_id", "published"),
+    [
+        ("openai-community/gpt2", 124_439_808),
+        ("EleutherAI/pythia-160m", 162_322_944),
+        ("EleutherAI/pythia-6.9b", 6_857_302_016),
+        ("EleutherAI/gpt-j-6b", 6_050_882_784),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 134_515_008),
+        ("HuggingFaceTB/SmolLM2-360M", 361_821_120),
+        ("meta-llama/Meta-Llama-3-8B", 8_030_261_248),
+        ("meta-llama/Meta-Llama-3-70B", 70_553_706_496),
+        ("Qwen/Qwen2.5-7B", 7_615_616_512),
+        ("allenai/Olmo-3-1025-7B", 7_298_011_136),
+    ],
+)
+def test_each_card_gives_the_published_parameter_count(hub_id, published):
+    leaves = jax.tree.leaves(abstract_network(card_spec(hub_id), "bfloat16"))
+    assert sum(leaf.size for leaf in leaves) == published
+
+
+def test_a_random_network_follows_its_seed():
+    spec = make_spec(config_of("gpt2"))
+    a, again, b = (random_network(spec, seed=seed) for seed in (0, 0, 1))
+    jax.tree.map(np.testing.assert_array_equal, a, again)
+    matrices = [a.blocks[0]["q"], a.blocks[0]["k"], a.blocks[1]["q"], b.blocks[0]["q"]]
+    assert len({np.asarray(matrix).tobytes() for matrix in matrices}) == 4
+    assert np.all(np.asarray(a.outer["final_norm"]) == 1)
+    assert not np.any(np.asarray(a.outer["final_norm_bias"]))
+
+
+def test_steps_are_ordered_by_stage_and_then_by_number():
+    names = ["step512", "step1000", "stage1-step101000-tokens424B", "stage2-ingredient1-step50"]
+    assert [step.name for step in order_steps(["main", *names[::-1], "steps"])] == names
+    assert [s.step for s in order_steps(["checkpoint-1000", "checkpoint-500"])] == [500, 1000]
+
+
+PEAK = """
+import sys, jax
+from jaxinterp.models.loading import load_network
+def read(key):
+    return 1024 * int(open("/proc/self/status").read().split(key)[1].split()[0])
+jax.device_put(1.0)
+before = read("VmRSS:")
+network, _ = load_network(sys.argv[1], dtype="bfloat16")
+assert not {"torch", "transformers"} & sys.modules.keys()
+print((read("VmHWM:") - before) / sum(leaf.nbytes for leaf in jax.tree.leaves(network)))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_loading_peaks_below_one_and_a_half_times_the_weights(tmp_path):
+    # The hardest case: nearly all in one tensor, which is twice as large in its file.
+    spec = replace(make_spec(config_of("llama")), vocab=1_000_000, tied=True)
+    weights = export(random_network(spec), np.dtype(np.float32))
+    write(tmp_path, "llama", weights, vocab_size=spec.vocab, tie_word_embeddings=True)
+    command = [sys.executable, "-c", PEAK, tmp_path]
+    cpu = os.environ | {"JAX_PLATFORMS": "cpu"}
+    assert float(subprocess.check_output(command, env=cpu)) < 1.5
