@@ -1,40 +1,90 @@
 """Exact, fast interventions on language models, in JAX.
 
-The names listed here are the public interface. Each is imported on first use, so that the command
-line starts without JAX.
+The names in `__all__` are the public interface, with the `__all__` of each module among them. Each
+is imported on first use, so that the command line starts without JAX.
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from jaxinterp import (
+        arithmetic,
+        checkpoints,
+        circuits,
+        eval,
+        lens,
+        metrics,
+        plot,
+        probes,
+        tasks,
+    )
+    from jaxinterp.arrays import NamedArray, named
+    from jaxinterp.attribution import attribute
+    from jaxinterp.edits import Edit, add, apply, mean, patch, project_out, scale, zero
+    from jaxinterp.errors import InputError
+    from jaxinterp.model import Model, load
+    from jaxinterp.prompts import Prompts
+    from jaxinterp.selections import Selection, at
+    from jaxinterp.steering import steering_vector
+    from jaxinterp.sweeps.api import sweep
+    from jaxinterp.sweeps.measure import measure
+
+__all__ = [
+    "Edit",
+    "InputError",
+    "Model",
+    "NamedArray",
+    "Prompts",
+    "Selection",
+    "add",
+    "apply",
+    "arithmetic",
+    "at",
+    "attribute",
+    "checkpoints",
+    "circuits",
+    "eval",
+    "lens",
+    "load",
+    "mean",
+    "measure",
+    "metrics",
+    "named",
+    "patch",
+    "plot",
+    "probes",
+    "project_out",
+    "scale",
+    "steering_vector",
+    "sweep",
+    "tasks",
+    "zero",
+]
+
+# Where each name is defined. The rest of `__all__` are modules.
 _HOMES = {
-    "InputError": "errors",
-    "NamedArray": "arrays",
-    "named": "arrays",
-    "at": "selections",
-    "Selection": "selections",
-    "Edit": "edits",
-    "add": "edits",
-    "apply": "edits",
-    "mean": "edits",
-    "patch": "edits",
-    "project_out": "edits",
-    "scale": "edits",
-    "zero": "edits",
-    "Prompts": "prompts",
-    "Model": "model",
-    "load": "model",
-    "measure": "sweeps.measure",
-    "sweep": "sweeps.api",
-    "attribute": "attribution",
-    "steering_vector": "steering",
+    "arrays": ("NamedArray", "named"),
+    "attribution": ("attribute",),
+    "edits": ("Edit", "add", "apply", "mean", "patch", "project_out", "scale", "zero"),
+    "errors": ("InputError",),
+    "model": ("Model", "load"),
+    "prompts": ("Prompts",),
+    "selections": ("Selection", "at"),
+    "steering": ("steering_vector",),
+    "sweeps.api": ("sweep",),
+    "sweeps.measure": ("measure",),
 }
-_NAMESPACES = ("metrics", "eval", "plot", "tasks", "lens", "probes", "circuits", "checkpoints", "arithmetic")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _NAMESPACES:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

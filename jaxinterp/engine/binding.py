@@ -55,6 +55,9 @@ class Bound:
         result[:, -1] = self.reaches_following(site)
         if self.edit.kind == "patch" and self.other is not None:
             result[:, :-1] = ~sources.unchanged(self.batch, self.other, self.other_columns[site])
+        elif self.other is not None:
+            same = sources.unchanged_by_mean(self.batch, self.other, *self.other_columns[site])
+            result[:, :-1] = ~same
         return result
 
     def take(self, rows: np.ndarray, shared: tuple[int, Past] | None = None) -> "Bound":

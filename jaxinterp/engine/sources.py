@@ -65,12 +65,23 @@ def unchanged(base: Batch, source: Batch, columns: np.ndarray) -> np.ndarray:
     """[prompt, width]: where the source is at the same place in the same text as the base."""
     result = np.zeros_like(columns, bool)
     for row in range(len(base)):
-        ours, theirs = base.ids(row), source.ids(row)
-        pairs = enumerate(zip(ours, theirs, strict=False))
-        common = next((i for i, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
+        common = _common_length(base.ids(row), source.ids(row))
         own = base.positions[row, : base.width]
         result[row] = (own < common) & (own == source.positions[row, columns[row]])
     return result & (columns >= 0)
+
+
+def unchanged_by_mean(
+    base: Batch, reference: Batch, columns: np.ndarray, entries: np.ndarray
+) -> np.ndarray:
+    """[prompt, width]: where every reference is at the same place in the same text as the base."""
+    texts = [reference.ids(row) for row in range(len(reference))]
+    shared = texts[0][: _common_length(min(texts), max(texts))]
+    common = [_common_length(base.ids(row), shared) for row in range(len(base))]
+    places = np.where(columns >= 0, np.take_along_axis(reference.positions, columns, 1), -1)
+    place = np.where((places == places[0]).all(0), places[0], -1)[entries]
+    own = base.positions[:, : base.width]
+    return (own >= 0) & (own < np.array(common)[:, None]) & (own == place)
 
 
 def reference_columns(region: Region, site: str, reference: Batch) -> tuple[np.ndarray, np.ndarray]:
@@ -118,3 +129,8 @@ def reference_columns(region: Region, site: str, reference: Batch) -> tuple[np.n
             )
         columns.append(np.where(exists, reference.width - reference.lengths + index, -1))
     return np.stack(columns, 1), np.searchsorted(used, codes).clip(max=len(used) - 1)
+
+
+def _common_length(a: list[int], b: list[int]) -> int:
+    differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differing, min(len(a), len(b)))

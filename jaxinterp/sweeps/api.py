@@ -93,10 +93,11 @@ def estimate(
     *,
     over: Over,
     metric: Any,
+    background: Edits = (),
     memory: int | str | None = None,
 ) -> Estimate:
     """What `sweep` would take. It reads the weights' shapes only, so they may be abstract."""
-    problem = pose(model, prompts, edit, over, metric)
+    problem = pose(model, prompts, edit, over, metric, background)
     todo = np.flatnonzero(problem.cells.live.any(1))
     plan = make_plan(problem, todo, costs.budget(problem.network, memory), None)
     needed, plain = flops(problem)
