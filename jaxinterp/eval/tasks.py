@@ -17,6 +17,7 @@ EVERY_TASK = "all"
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 _FIELDS = ("{op1}", "{operator}", "{op2}")
 _MAX_PAIRS = 1_100_000
+_DECIMAL_COMMA = re.compile(r"\s*-?(?:[\d.]+,(?:\d\d?|\d{4,})|(?:0|[\d.]{4,}),\d{3})\s*")
 
 
 @dataclass(frozen=True)
@@ -108,27 +109,39 @@ def read_tasks(path: str | Path, *, template: str = "{prompt}") -> list[Task]:
     """
     if "{prompt}" not in template:
         raise InputError(f"The template {template!r} needs the field {{prompt}}.")
-    tasks = []
-    for row in read_rows(path, ("prompt", "answer"), "group".__eq__):
+    tasks, rows = [], read_rows(path, ("prompt", "answer"), "group".__eq__)
+    # A spreadsheet writes semicolons where the comma is the decimal mark.
+    decimal_comma = rows[0].delimiter == ";" and any(
+        _DECIMAL_COMMA.fullmatch(row.text("answer")) for row in rows
+    )
+    for row in rows:
         if row.text("prompt").strip(" :").lower() in ("total", "totals", "grand total"):
             raise row.error("This looks like a spreadsheet's total, not a task. Delete the row.")
         group = row.text("group").strip() if "group" in row.cells else ""
         prompt = template.replace("{prompt}", row.text("prompt"))
-        tasks.append(Task(prompt, _answer(row), group or EVERY_TASK))
+        tasks.append(Task(prompt, _answer(row, decimal_comma), group or EVERY_TASK))
     return tasks
 
 
-def _answer(row: Row) -> str:
+def _answer(row: Row, decimal_comma: bool) -> str:
     answer = row.text("answer")
+    if decimal_comma and re.fullmatch(r"\s*-?[\d.,]+\s*", answer):
+        if not re.fullmatch(r"\s*-?(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+(?=,))(?:,\d+)?\s*", answer):
+            raise row.error(
+                f"{answer} is unclear, since other answers have a decimal comma. Write it like "
+                "1250,5, with no other mark."
+            )
+        answer = answer.replace(".", "").replace(",", ".")
+    elif row.delimiter == ";" and (found := re.fullmatch(r"-?[1-9]\d{0,2}([.,])\d{3}", answer)):
+        whole, fraction = answer.replace(found[1], ""), answer.replace(",", ".")
+        taken, other = (whole, fraction) if found[1] == "," else (fraction, whole)
+        warnings.warn(
+            f"{row.path}, line {row.line}: {answer} is read as {taken}, with a point as the "
+            f"decimal mark. If {other} is meant, write that.",
+            stacklevel=3,
+        )
     try:
         read_expected(answer)
     except InputError as error:
         raise row.error(str(error)) from None
-    # A spreadsheet writes semicolons where the comma is the decimal mark.
-    if row.delimiter == ";" and re.fullmatch(r"-?\d+,\d{3}", answer.strip()):
-        warnings.warn(
-            f"{row.path}, line {row.line}: {answer} is read as {answer.replace(',', '')}. "
-            f"If the comma is a decimal mark, write {answer.replace(',', '.')}.",
-            stacklevel=3,
-        )
     return answer

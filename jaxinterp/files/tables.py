@@ -22,6 +22,8 @@ MAX_LINES = 2_000_000
 MAX_COLUMNS = 1_000
 _HEADER_WITHIN = 50
 _DELIMITERS = "\t,;|"
+# They come with text pasted from the web, look like a space or like nothing, and change the tokens.
+_HIDDEN = re.compile("[\u00a0\u00ad\u200b\u202f\u2060\ufeff]")
 
 Cell = str | list[int]
 
@@ -79,7 +81,21 @@ def read_rows(
         rows.append(row)
     if not rows:
         raise InputError(f"{path} has no rows. Each needs {', '.join(required)}.")
+    _report_hidden(rows)
     return rows
+
+
+def _report_hidden(rows: list[Row]) -> None:
+    for row in rows:
+        for column, cell in row.cells.items():
+            if isinstance(cell, str) and (found := _HIDDEN.search(cell)):
+                warnings.warn(
+                    f"{row.path}, line {row.line}: {column} holds a "
+                    f"{unicodedata.name(found[0]).lower()} (U+{ord(found[0]):04X}), which is kept, "
+                    "here and in any later row. If it came with pasted text, retype it.",
+                    stacklevel=4,
+                )
+                return
 
 
 def _error(path: Path, line: int, problem: str) -> InputError:

@@ -59,7 +59,20 @@ def test_a_row_that_cannot_be_graded_is_refused_by_line(tmp_path, row):
         read_tasks(tmp_path / "t.csv")
 
 
-def test_a_comma_that_may_be_a_decimal_mark_gets_a_warning(tmp_path):
-    (tmp_path / "t.csv").write_text("prompt;answer\n5/4=;1,250\n")
-    with pytest.warns(UserWarning, match="line 2: 1,250 is read as 1250"):
-        read_tasks(tmp_path / "t.csv")
+def answers_between_semicolons(tmp_path, *answers):
+    (tmp_path / "t.csv").write_text("prompt;answer\n" + "".join(f"x;{a}\n" for a in answers))
+    return [task.answer for task in read_tasks(tmp_path / "t.csv")]
+
+
+@pytest.mark.parametrize(("written", "read"), [("1,250", "1250"), ("1.250", "1.250")])
+def test_a_mark_that_could_be_either_gets_a_warning(tmp_path, written, read):
+    with pytest.warns(UserWarning, match=f"line 2: {written} is read as {read},"):
+        answers_between_semicolons(tmp_path, written)
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_clear_decimal_comma_settles_the_file(tmp_path):
+    found = answers_between_semicolons(tmp_path, "1,125", "-0,5", "1.234,5", "7", "2/3")
+    assert found == ["1.125", "-0.5", "1234.5", "7", "2/3"]
+    with pytest.raises(InputError, match=r"line 3: 1\.250 is unclear"):
+        answers_between_semicolons(tmp_path, "0,125", "1.250")

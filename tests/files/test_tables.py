@@ -77,6 +77,12 @@ def test_a_space_after_every_comma_is_kept_with_a_warning(read):
         assert read("prompt, source_answer\na, b\n") == [["a", " b"]]
 
 
+@pytest.mark.parametrize("form", [table, json_lines])
+def test_a_no_break_space_is_kept_with_a_warning(read, form):
+    with pytest.warns(UserWarning, match=r"line [12]: source_answer holds a no-break space"):
+        assert read(form().replace(" Tom", "\u00a0Tom"))[0][1] == "\u00a0Tom"
+
+
 def test_one_column_keeps_its_commas(read):
     assert read('prompt\na, b\n"c, d"\n', columns=["prompt"]) == [["a, b"], ["c, d"]]
 
