@@ -70,7 +70,10 @@ def run(
     if "dynamics" in read_toml(find_config(config, "checkpoints")):
         from jaxinterp.arithmetic.dynamics import run_dynamics
 
-        run_dynamics(config, model=model, out=out, delete_downloads=delete_downloads, mesh=mesh)
+        run_dynamics(
+            config, model=model, out=out, delete_downloads=delete_downloads, mesh=choose_mesh(mesh)
+        )
+        say(f"Report: {out / 'report.html'}")
         return
     settings = read_settings(
         config, SeriesConfig, kind="checkpoints", model=model, revision=None, dtype=None

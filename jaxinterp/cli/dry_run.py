@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh
 from jaxinterp.cli.common import say
 from jaxinterp.edits import Edit
 from jaxinterp.errors import size_text
-from jaxinterp.model import Model
+from jaxinterp.model import Edits, Model
 from jaxinterp.models.block import wide
 from jaxinterp.models.loading import abstract_network, describe
 from jaxinterp.models.sharding import AXES
@@ -23,6 +23,7 @@ def report(
     *,
     over: Over,
     metric: Any,
+    background: Edits = (),
     revision: str | None,
     dtype: str,
     mesh: Mapping[str, int] | None,
@@ -35,7 +36,9 @@ def report(
     layout: Any = None if mesh is None else AbstractMesh(sizes, AXES)
     network = abstract_network(spec, dtype, layout)
     model = Model(network, tokenizer, model_name)
-    cost = estimate(model, prompts, edit, over=over, metric=metric, memory=memory)
+    cost = estimate(
+        model, prompts, edit, over=over, metric=metric, background=background, memory=memory
+    )
     result = cost.cells * cost.prompts * wide(network.dtype).itemsize
     lines = {
         "Model": f"{model_name}, {dtype}",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import jaxinterp as ji
-from jaxinterp.cli.common import choose_mesh, load_model, require_model
+from jaxinterp.cli.common import choose_mesh, load_model, require_model, say
 from jaxinterp.cli.settings import EditConfig, ModelConfig, read_settings
 from jaxinterp.errors import InputError
 from jaxinterp.files.output import prepare_folder
@@ -129,15 +129,14 @@ def run(
 
         report(
             name,
-            arguments["prompts"],
-            arguments["edit"],
-            over=arguments["over"],
-            metric=arguments["metric"],
+            **arguments,
             revision=settings.revision,
             dtype=settings.dtype,
             mesh=choose_mesh(mesh),
             memory=memory,
         )
+        if settings.method == "attribution":
+            say("These figures are for an exact sweep. Attribution takes one backward pass.")
         return
     writes = hosts.join(
         distributed=distributed, coordinator=coordinator, processes=processes, process_id=process_id
