@@ -1,6 +1,9 @@
 """Circuits: the parts of a model that do a task, and how much of the task they do."""
 
 from jaxinterp.circuits.circuit import Circuit
+from jaxinterp.circuits.edge_attribution import attribute_edges
+from jaxinterp.circuits.edge_circuit import EdgeCircuit
 from jaxinterp.circuits.faithfulness import faithfulness
+from jaxinterp.circuits.paths import path_patch
 
-__all__ = ["Circuit", "faithfulness"]
+__all__ = ["Circuit", "EdgeCircuit", "attribute_edges", "faithfulness", "path_patch"]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxinterp.circuits import stored
 from jaxinterp.errors import InputError
 from jaxinterp.files.output import write_atomic
 from jaxinterp.selections import Selection, at
@@ -112,25 +113,11 @@ class Circuit:
     @classmethod
     def load(cls, path: str | Path) -> "Circuit":
         """Read a circuit that `save` wrote."""
-        try:
-            fields = json.loads(Path(path).read_bytes())
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not JSON ({error}). Save the circuit again.") from None
-        if not isinstance(fields, dict) or fields.get("format") != FORMAT:
-            raise InputError(f"{path} is not a circuit. Give a file that Circuit.save wrote.")
-        if fields.get("version") != VERSION:
-            raise InputError(
-                f"{path} has format version {fields.get('version')!r}, and this jaxinterp reads "
-                f"version {VERSION}. Upgrade jaxinterp."
-            )
-        try:
+
+        def build(fields: Any) -> "Circuit":
             return cls(heads=fields["heads"], mlps=fields["mlps"], neurons=fields["neurons"])
-        except KeyError as error:
-            raise InputError(f"{path} lacks the key {error}. Save the circuit again.") from None
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+
+        return stored.load(path, build, "Circuit", FORMAT, VERSION)
 
     def __repr__(self) -> str:
         def brief(entry: tuple[Any, ...]) -> Any:

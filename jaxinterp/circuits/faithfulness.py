@@ -10,6 +10,8 @@ import xarray as xr
 
 from jaxinterp import edits, metrics
 from jaxinterp.circuits.circuit import Circuit
+from jaxinterp.circuits.edge_ablation import run_circuits
+from jaxinterp.circuits.edge_circuit import EdgeCircuit
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.model import Model
 from jaxinterp.selections import Selection
@@ -19,7 +21,7 @@ from jaxinterp.sweeps.api import sweep
 def faithfulness(
     model: Model,
     prompts: Any,
-    circuits: Circuit | Mapping[Any, Circuit],
+    circuits: Circuit | EdgeCircuit | Mapping[Any, Circuit] | Mapping[Any, EdgeCircuit],
     *,
     answers: Any = None,
     metric: Any = None,
@@ -31,7 +33,8 @@ def faithfulness(
 
     Give `answers` to use `normalized_logit(answers)`, or any `metric`. Mean ablation takes its
     means from `reference`: prompts, or what `model.record_mean` gave for `z` and `mlp_post`.
-    Resample ablation patches from `reference`: one source prompt per prompt.
+    Resample ablation patches from `reference`: one source prompt per prompt. It is the only
+    ablation of an `EdgeCircuit`.
 
     The result holds `faithfulness` and, per prompt, the three terms: `circuit`, `model` and
     `nothing`, for which all that the circuit ranges over is ablated. A dict of circuits runs as
@@ -43,19 +46,27 @@ def faithfulness(
         dict(circuits) if isinstance(circuits, Mapping) else {0: circuits}
     )
     given = list(by_label.values())
-    if not given or not all(isinstance(circuit, Circuit) for circuit in given):
-        raise InputError(f"circuits is {circuits!r:.80}. Give a Circuit or a dict of them.")
-    empties = [circuit.emptied() for circuit in given]
+    kinds = {type(circuit) for circuit in given}
+    if kinds not in ({Circuit}, {EdgeCircuit}):
+        raise InputError(
+            f"circuits is {circuits!r:.80}. Give a Circuit or a dict of them, or an EdgeCircuit or "
+            "a dict of them."
+        )
+    metric = metrics.normalized_logit(answers) if metric is None else metric
+    empties: list[Any] = [EdgeCircuit([]) if EdgeCircuit in kinds else c.emptied() for c in given]
     cells = {circuit: cell for cell, circuit in enumerate(dict.fromkeys(given + empties))}
-    scope = reduce(operator.or_, (empty.scope for empty in dict.fromkeys(empties)))
-    swept = sweep(
-        model,
-        prompts,
-        _ablation(ablation, scope, reference),
-        over={"k": {cell: circuit.complement for circuit, cell in cells.items()}},
-        metric=metrics.normalized_logit(answers) if metric is None else metric,
-        progress=progress,
-    )
+    if EdgeCircuit in kinds:
+        if ablation != "resample" or reference is None:
+            raise InputError(
+                "An edge outside an EdgeCircuit carries its value on a source prompt. Give "
+                "ablation='resample', and the source prompts as reference=."
+            )
+        swept = run_circuits(model, prompts, reference, list(cells), metric, progress)
+    else:
+        scope = reduce(operator.or_, (empty.scope for empty in dict.fromkeys(empties)))
+        over = {"k": {cell: circuit.complement for circuit, cell in cells.items()}}
+        edit = _ablation(ablation, scope, reference)
+        swept = sweep(model, prompts, edit, over=over, metric=metric, progress=progress)
     values = swept.transpose("k", "prompt").values
     result = xr.Dataset(
         {

@@ -1,7 +1,8 @@
 """Figures of results. Each function returns a matplotlib Figure and opens no window."""
 
 from jaxinterp.plot.attention import attention
+from jaxinterp.plot.edges import circuit
 from jaxinterp.plot.heat import heatmap
 from jaxinterp.plot.heat import plain as plain
 
-__all__ = ["attention", "heatmap"]
+__all__ = ["attention", "circuit", "heatmap"]
