@@ -17,7 +17,7 @@ from jaxinterp.arithmetic.heuristics import Heuristic
 from jaxinterp.arithmetic.knockout import CHOICES
 from jaxinterp.arithmetic.pipeline import Grids, OperatorRun, TaskRun
 from jaxinterp.arithmetic.settings import DynamicsSettings
-from jaxinterp.arithmetic.stages import FORMAT_VERSION, Stages, claim_folder, write_arrays
+from jaxinterp.arithmetic.stages import FORMAT_VERSION, Stages, claim_folder, describe, write_arrays
 from jaxinterp.arithmetic.study import check_settings
 from jaxinterp.errors import InputError
 from jaxinterp.files.config import read_config
@@ -54,30 +54,30 @@ def run_dynamics(
     found = checkpoints.find(settings.model, steps=settings.dynamics.steps)
     if len(found) < 2:
         raise InputError(f"Only {found[0].revision} was found or chosen. Give two or more steps.")
-    claim_folder(out, "jaxinterp.dynamics", settings.model, found[0].model)
+    identity = {"model": found[0].model, **describe(settings, own)}
+    claim_folder(out, "jaxinterp.dynamics", identity)
     analysis = _Analysis(settings, own)
-    # Choosing more steps, or moving the model, must not discard the checkpoints already done.
-    key = [dataclasses.asdict(settings) | {"model": None, "dynamics": None}, own]
 
-    def series(fn: Any, chosen: Sequence[checkpoints.Checkpoint], key: object) -> xr.Dataset:
+    def series(fn: Any, chosen: Sequence[checkpoints.Checkpoint], name: str) -> xr.Dataset:
         return checkpoints.run(
             found[0].model,
             fn,
             steps=[checkpoint.revision for checkpoint in chosen],
-            store=out / "checkpoints" / digest(key),
-            key=digest(key),
+            store=out / "checkpoints" / name,
+            key=identity,
             delete_downloads=delete_downloads,
             dtype=settings.dtype,
             mesh=mesh,
             progress=progress,
         )
 
-    final = series(analysis.final, found[-1:], key).isel(step=0)
+    final = series(analysis.final, found[-1:], "final").isel(step=0)
     skipped = dict(zip(settings.operators, final["skipped"].values.tolist(), strict=True))
     result = None
     if final.sizes["task"]:
-        key.append([found[-1].revision, found[-1].version])
-        result = series(lambda model: analysis.compare(model, final), found, key)
+        # More steps keep the checkpoints already done, unless the last one changes.
+        name = f"against-{digest([found[-1].revision, found[-1].version])}"
+        result = series(lambda model: analysis.compare(model, final), found, name)
         result.attrs = {"format_version": FORMAT_VERSION}
         write_arrays(result, out / "arrays" / "dynamics.zarr")
     summary = jsonable(
@@ -112,9 +112,12 @@ class _Analysis:
 
     def __init__(self, settings: DynamicsSettings, own: list[Heuristic]) -> None:
         self.settings, self.own = settings, own
+        self.grids = Grids(settings.prompts, None)
 
     def runs(self, model: Model) -> dict[str, OperatorRun]:
-        grids, stages = Grids(self.settings.prompts, model.tokenizer), Stages(None, progress=False)
+        if model.tokenizer is not self.grids.tokenizer:
+            self.grids = Grids(self.settings.prompts, model.tokenizer)
+        grids, stages = self.grids, Stages(None, progress=False)
         return {
             operator: OperatorRun(model, grids, operator, self.settings, stages, self.own)
             for operator in self.settings.operators

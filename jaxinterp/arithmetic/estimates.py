@@ -50,7 +50,7 @@ def share(rng: np.random.Generator, flags: ArrayLike) -> Estimate:
     count = np.size(flags)
     if not count:
         return UNKNOWN
-    value = float(np.mean(np.asarray(flags)))
+    value = float(np.mean(np.asarray(flags, np.float64)))
     return Estimate(value, rng.binomial(count, value, DRAWS) / count)
 
 

@@ -138,8 +138,9 @@ def head_counts(runs: Runs) -> Figure:
 
 def neuron_counts(runs: Runs) -> Figure:
     figure, (effects, *curves) = panels(3, width=3.5, height=3.9)
+    screened = any("estimate" in r.ranking and r.ranking["effect"].isnull().any() for r in runs)
+    name = "estimate" if screened else "effect"
     for i, run in enumerate(runs):
-        name = "estimate" if "estimate" in run.ranking else "effect"
         ranked = -np.sort(-run.ranking[name].values, axis=1)
         effects.plot(np.arange(ranked.shape[1]) + 1, np.median(ranked, axis=0), color=_colour(i))
         for ax, curve in zip(curves, run.thinned["faithfulness"], strict=True):

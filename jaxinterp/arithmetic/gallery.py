@@ -57,7 +57,9 @@ def gallery(runs: Sequence[TaskRun]) -> Section:
         neurons = _chosen(run)
         names = run.classified["heuristic"].values
         best = [next(iter(names[_matched(run, n)]), "unclassified") for n in neurons]
-        titles = [f"neuron {_name(run, n)}: {text:.28}" for n, text in zip(neurons, best, strict=True)]
+        titles = [
+            f"neuron {_name(run, n)}: {text:.28}" for n, text in zip(neurons, best, strict=True)
+        ]
         figure = figures.activation_maps(run, neurons, titles)
         caption = f"Figures 1 and 5, {run.task.name}: activations. Grey is off the grid."
         rows = [[_name(run, n), _heuristics(run, n), _promoted(run, n)] for n in neurons]

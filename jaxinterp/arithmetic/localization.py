@@ -100,7 +100,7 @@ def _ranked(effects: np.ndarray) -> np.ndarray:
     return np.column_stack(np.unravel_index(np.argsort(-effects, None, "stable"), effects.shape))
 
 
-def find_circuit(experiment: Experiment, patched: xr.Dataset, target: float) -> xr.Dataset:
+def find_circuit(experiment: Experiment, patched: xr.Dataset, how: CircuitSettings) -> xr.Dataset:
     """Figure 11: the fewest top heads that reach the target, and faithfulness by their number."""
     ranked = _ranked(patched["head_effect"].values.max(-1))
     total = len(ranked)
@@ -112,12 +112,14 @@ def find_circuit(experiment: Experiment, patched: xr.Dataset, target: float) -> 
 
     found: dict[int, float] = {}
     counts = ladder
-    while counts:
+    for _ in range(1 + how.refinements):
         values = measure(counts, discovery=True)["faithfulness"].values
         found |= dict(zip(counts, values.tolist(), strict=True))
-        size = min((count for count, value in found.items() if value >= target), default=total)
+        size = min((count for count, value in found.items() if value >= how.target), default=total)
         below = max((count for count in found if count < size), default=size)
         counts = sorted({below + (size - below) * i // 4 for i in (1, 2, 3)} - set(found))
+        if not counts:
+            break
     counts = sorted({*ladder, size})
     result = measure(counts, discovery=False).rename(k="heads")
     result["discovery_faithfulness"] = "heads", [found[count] for count in counts]

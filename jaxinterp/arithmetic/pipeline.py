@@ -169,7 +169,7 @@ class TaskRun:
         return self.stage(
             "circuit",
             [self.patched, how],
-            lambda _: localization.find_circuit(self.experiment, self.patched, how.target),
+            lambda _: localization.find_circuit(self.experiment, self.patched, how),
         )
 
     @cached_property

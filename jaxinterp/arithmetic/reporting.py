@@ -70,7 +70,7 @@ def verdicts(summary: Json) -> Section:
     places = {}
     for name, entry in operators.items():
         parts += [f"Skipped {name}. {entry['skipped']}"] if entry["skipped"] else []
-        for place, found in entry.get("places", {}).items():
+        for place, found in entry["places"].items():
             if found["skipped"]:
                 parts.append(f"Skipped the {place} of {name}. {found['skipped']}")
             elif place != WHOLE:
@@ -90,7 +90,7 @@ def accuracy(summary: Json) -> Section:
         [
             OPERATORS[sign],
             number(one["accuracy"]),
-            number(one.get("commonest")),
+            number(one["commonest"]),
             f"{one['graded']:,}",
         ]
         for sign, one in summary["operators"].items()

@@ -80,11 +80,13 @@ class PromptSettings:
 @dataclass(frozen=True, kw_only=True)
 class CircuitSettings:
     target: float = 0.9
+    refinements: int = 8  # of the number of heads. Each cuts the range that is left to a quarter.
     reference: int = 400  # prompts behind the means
     mlp_prompts: int = 100  # MLPs are patched for Figure 2 alone, so fewer prompts may do
 
     def __post_init__(self) -> None:
         _shares(self, "circuit.", "target")
+        _at_least(self, "circuit.", 0, "refinements")
         _at_least(self, "circuit.", 2, "reference", "mlp_prompts")
 
 

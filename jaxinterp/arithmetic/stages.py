@@ -1,28 +1,50 @@
 """Finished stages on disk, as Zarr groups, so that a rerun goes on where the last one stopped."""
 
+import dataclasses
 import json
 import shutil
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
 import zarr
 
+from jaxinterp.arithmetic.heuristics import Heuristic
+from jaxinterp.arithmetic.settings import StudySettings
 from jaxinterp.errors import InputError
 from jaxinterp.files.output import prepare_folder, write_atomic
+from jaxinterp.sweeps.manifest import digest
 
 FORMAT_VERSION = 1
+# These may change between runs into one folder. The model is known by its weights or its series.
+_FREE = ("model", "revision", "report", "dynamics")
+_OUTPUTS = ("report.html", "summary.json", "figures", "arrays", "checkpoints")
+_RESULTS = ("summary.json", "arrays/*/*.zarr", "checkpoints/*/steps/*.npz")
 
 
-def claim_folder(out: Path, kind: str, model: str, identity: str) -> None:
-    """Mark a folder as one model's, and refuse one that holds another's results."""
-    path = prepare_folder(out) / "manifest.json"
-    mine = {"format": kind, "format_version": FORMAT_VERSION, "model": model, "identity": identity}
+def describe(settings: StudySettings, own: Sequence[Heuristic]) -> dict[str, Any]:
+    """The settings that decide the numbers, by dotted key, as a manifest holds them."""
+    found: dict[str, Any] = {
+        "heuristics=": f"{[h.name for h in own]} {digest(own)}" if own else None
+    }
+    for name, value in dataclasses.asdict(settings).items():
+        if name not in _FREE:
+            inner = value if isinstance(value, dict) else {"": value}
+            found |= {f"{name}.{key}".rstrip("."): item for key, item in inner.items()}
+    return json.loads(json.dumps(found))
+
+
+def check_folder(out: Path, kind: str, identity: Mapping[str, Any]) -> None:
+    """Refuse a folder that holds anything but results of this kind and `identity`."""
+    path = out / "manifest.json"
     if not path.exists():
-        write_atomic(path, json.dumps(mine, indent=2) + "\n")
+        for name in _OUTPUTS:
+            if (out / name).exists():
+                raise InputError(f"{out} holds something else's {name}. Choose another folder.")
         return
     try:
         found = json.loads(path.read_bytes())
@@ -35,11 +57,21 @@ def claim_folder(out: Path, kind: str, model: str, identity: str) -> None:
             f"{out} has format version {found.get('format_version')!r}, and this jaxinterp reads "
             f"version {FORMAT_VERSION}. Upgrade jaxinterp, or choose another folder."
         )
-    if found.get("identity") != identity:
-        raise InputError(
-            f"{out} holds the results of other weights ({found.get('model')}). "
-            "Choose another folder, or delete that one."
-        )
+    # A run that stopped before its first result, often on a mistake, has nothing to protect.
+    if not any(any(out.glob(pattern)) for pattern in _RESULTS):
+        return
+    for key, value in identity.items():
+        if found.get(key) != value:
+            raise InputError(
+                f"{out} was made with other settings: {key} was {found.get(key)!r} and is now "
+                f"{value!r}. Go back to that, or choose another folder."
+            )
+
+
+def claim_folder(out: Path, kind: str, identity: Mapping[str, Any]) -> None:
+    check_folder(out, kind, identity)
+    manifest = {"format": kind, "format_version": FORMAT_VERSION, **identity}
+    write_atomic(out / "manifest.json", json.dumps(manifest, indent=2) + "\n")
 
 
 class Stages:
@@ -48,10 +80,12 @@ class Stages:
     def __init__(self, folder: Path | None, *, progress: bool) -> None:
         self.folder, self.progress = folder, progress
         self.seconds: dict[str, float] = {}  # what each stage took when it was computed
+        self.start = time.perf_counter()
 
     def log(self, text: str) -> None:
         if self.progress:
-            print(text, file=sys.stderr, flush=True)
+            minutes, seconds = divmod(round(time.perf_counter() - self.start), 60)
+            print(f"[{minutes:2}:{seconds:02}] {text}", file=sys.stderr, flush=True)
 
     def get(self, name: str, key: str, compute: Callable[[], xr.Dataset]) -> xr.Dataset:
         path = None if self.folder is None else self.folder / f"{name}.zarr"

@@ -14,13 +14,15 @@ from jaxinterp.arithmetic.grid import Grid, find_problem, make_grid
 from jaxinterp.arithmetic.heuristics import Heuristic, catalogue
 from jaxinterp.arithmetic.pipeline import Grids, OperatorRun
 from jaxinterp.arithmetic.settings import StudySettings
-from jaxinterp.arithmetic.stages import FORMAT_VERSION, Stages, claim_folder
+from jaxinterp.arithmetic.stages import FORMAT_VERSION, Stages, check_folder, claim_folder, describe
 from jaxinterp.arithmetic.summary import overlap_claim, summarize
 from jaxinterp.files.config import read_config
 from jaxinterp.files.output import prepare_folder, write_atomic
 from jaxinterp.model import Model
 from jaxinterp.report import Section, write_report
 from jaxinterp.sweeps.manifest import weights_digest
+
+_FORMAT = "jaxinterp.study"
 
 
 def run_study(
@@ -37,7 +39,8 @@ def run_study(
 
     `config` is a TOML file or a bundled name, and `overrides` replaces its keys, as in
     `{"prompts.max_operand": 99}`. `model` replaces the config's model and its revision. Stages
-    already in `out` are kept if their settings and the weights are the same. Returns the summary.
+    already in `out` are kept, and a folder made with other settings or weights is refused. Returns
+    the summary.
     """
     name = model.name if isinstance(model, Model) else model
     settings = read_config(config, StudySettings, overrides, kind="study")
@@ -46,18 +49,20 @@ def run_study(
         settings = dataclasses.replace(settings, model=str(name), revision=revision)
     if settings.model is None:
         raise ji.InputError("No model is named. Pass one, or set `model` in the config.")
-    own, out = list(heuristics), prepare_folder(out)
+    own, out = list(heuristics), Path(out)
     numbers = check_settings(settings, own)
     explained = settings.report.explain
     problem = None if explained is None else find_problem(explained, numbers)
+    identity = describe(settings, own)
+    check_folder(prepare_folder(out), _FORMAT, identity)
+    stages = Stages(out / "arrays", progress=progress)
     if not isinstance(model, Model):
         model = ji.load(settings.model, revision=settings.revision, dtype=settings.dtype, mesh=mesh)
 
-    stages = Stages(out / "arrays", progress=progress)
     grids = Grids(settings.prompts, model.tokenizer)
     runs = {op: OperatorRun(model, grids, op, settings, stages, own) for op in settings.operators}
     weights = weights_digest(model.network)
-    claim_folder(out, "jaxinterp.study", settings.model, weights)
+    claim_folder(out, _FORMAT, {"weights": weights, **identity})
     operators = {operator: summarize(run) for operator, run in runs.items()}
     summary = jsonable(
         {
@@ -76,7 +81,7 @@ def run_study(
 
     start = time.perf_counter()
     lead = f"The analysis of {reporting.PAPER}, with controls that the paper lacks."
-    lead += reporting.TOY if settings.model == "embedded" else ""
+    lead += reporting.TOY if settings.model.partition("@")[0] == "embedded" else ""
     title = " ".join(filter(None, ["Arithmetic heuristics in", settings.model, settings.revision]))
     write_report(out, title, lead, _sections(summary, runs, problem))
     stages.log(f"report: {time.perf_counter() - start:.1f} s")

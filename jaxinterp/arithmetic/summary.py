@@ -1,6 +1,5 @@
 """The study's headline figures, and the verdict on each of the paper's claims."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,14 @@ from jaxinterp.arithmetic.localization import top_neurons
 from jaxinterp.arithmetic.pipeline import OperatorRun, TaskRun
 
 FAITHFUL = 0.8
+# A skipped operator has these too, as null.
+_HEADLINES = (
+    "faithfulness",
+    "neuron_faithfulness",
+    "classified",
+    "classified_shuffled",
+    "classified_untrained",
+)
 
 
 class Claim(NamedTuple):
@@ -167,9 +174,16 @@ def _details(run: TaskRun) -> dict[str, Any]:
 def summarize(run: OperatorRun) -> dict[str, Any]:
     """One operator's part of the summary: the mean over its places, and each place."""
     grid, rng = run.tokens.grid, run.rng(f"{run.name}/bootstrap")
+    entry: dict[str, Any] = {
+        "skipped": run.skipped or None,
+        **dict.fromkeys(_HEADLINES),
+        "knockout": dict.fromkeys(CHOICES),
+        "intervals": {},
+        "claims": {},
+        "places": {},
+    }
     if not len(grid):
-        return {"skipped": run.skipped, "accuracy": math.nan, "graded": 0, "claims": {}}
-    entry: dict[str, Any] = {"skipped": run.skipped or None, "intervals": {}, "claims": {}}
+        return {"accuracy": None, "commonest": None, "graded": 0, **entry}
     if not run.skipped:
         found = {place.task.place: measure(place) for place in run.studied}
         names = next(iter(found.values()))
