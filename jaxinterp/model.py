@@ -39,7 +39,7 @@ class Parameters(nnx.Module):
 
 
 class Model(nnx.Module):
-    """A language model, made by `load`. It is a pytree of its weights, and running never changes it.
+    """A language model, made by `load`: a pytree of its weights, which running never changes.
 
     Prompts are a string, a list of strings, a list of token-id lists, or `Prompts`. Batches are
     padded on the left, so index -1 of `position` is every prompt's last token. Padding reads 0.

@@ -27,6 +27,8 @@ SITES = tuple(_SITES)
 OUTSIDE_LAYERS = ("embed", "final_norm")
 # In the last layer, only these carry a change from one position to another.
 FEED_ATTENTION = ("resid_pre", "k", "v")
+# Up to the first layer, these depend on nothing but their own token and its position.
+BEFORE_MIXING = ("embed", "resid_pre", "q", "k", "v")
 
 
 def features(site: str) -> tuple[str, ...]:

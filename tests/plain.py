@@ -1,4 +1,4 @@
-"""The slow path that the engine is tested against: NumPy, float64, one prompt and one pass at a time.
+"""The slow path that the engine is tested against: NumPy, float64, one prompt at a time.
 
 It shares no code with the package, and reads only a model's spec and weights.
 """

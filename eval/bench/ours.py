@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -50,8 +51,8 @@ def compile_time(work: Callable[[], object]) -> float:
     return sum(spent)
 
 
-def necessary_flops(spec: Spec, work: Workload) -> float:
-    """The weight matmuls that no exact neuron sweep can avoid, counted apart from the engine."""
+def tuned_flops(spec: Spec, work: Workload) -> float:
+    """The weight matmuls of the hand-tuned neuron sweep, counted apart from the engine."""
     block = 2 * sum(np.prod(shape) for shape in block_shapes(spec).values() if len(shape) == 2)
     unembed = 2 * spec.width * (spec.vocab if work.metric == "indirect_effect" else 2)
     cells = sum((spec.layers - 1 - layer) * block + unembed for layer in work.layers)
@@ -71,7 +72,7 @@ def sweep_row(job: Job, name: str) -> Row:
         "compile_seconds": compiling,
         "flops": float(result.attrs["flops"]),
         "plain_flops": float(result.attrs["plain_flops"]),
-        "necessary_flops": necessary_flops(model.spec, work) if work.axis == "neuron" else None,
+        "tuned_flops": tuned_flops(model.spec, work) if work.axis == "neuron" else None,
         "values": result.values.tolist(),
         "device": jax.devices()[0].device_kind,
         "version": f"jax {jax.__version__}",
@@ -162,6 +163,25 @@ def storing(job: Job) -> Row:
     return {"seconds": plain, "stored_seconds": stored, "first_stored_seconds": first}
 
 
+def noise(job: Job) -> Row:
+    """The noise that a neuron sweep reports, beside its real error against float64."""
+    work = replace(WORKLOADS["neurons"], layers=(6, 9, 11), indices=tuple(range(16)))
+    narrow = load(PYTHIA, job.random_weights)
+
+    def effects(dtype: str) -> tuple[np.ndarray, float]:
+        with warnings.catch_warnings(action="ignore"):
+            found = sweep(jax.tree.map(lambda weight: weight.astype(dtype), narrow), work)
+        return (found - found.baseline).values, found.attrs["noise"]
+
+    with jax.enable_x64():
+        exact, _ = effects("float64")
+    row: Row = {"effect": float(np.median(np.abs(exact)))}
+    for dtype in ("float32", "bfloat16"):
+        found, reported = effects(dtype)
+        row[dtype] = reported, float(np.sqrt(np.square(found - exact).mean()))
+    return row
+
+
 def first_result(job: Job) -> Row:
     """run.py times this process from outside."""
     model, work = load(GPT2, job.random_weights), workload("heads", job.quick)
@@ -175,6 +195,7 @@ OTHER_ROWS = {
     "classify": classify,
     "scaling": scaling,
     "storing": storing,
+    "noise": noise,
     "cold-start": first_result,
 }
 

@@ -27,10 +27,10 @@ def add_differences(results: Results, quick: bool) -> None:
 
 def markdown(results: Results, quick: bool) -> str:
     speed = ("sweep", "contestant", "cells timed", "cells/s", "jaxinterp's lead", "peak memory")
-    work = ("sweep", "time", "compile", "GFLOP", "FLOPs saved", "necessary GFLOP/s", "of a matmul")
+    work = ("sweep", "time", "compile", "GFLOP", "FLOPs saved", "GFLOP/s", "of a matmul's rate")
     tables = [
         _table((*speed, "largest difference"), list(_speed(results, quick))),
-        _table(work, list(_work(results[OURS]))),
+        _table((*work, "counting PyTorch's FLOPs"), list(_work(results[OURS]))),
         _table(("job", "result"), list(_others(results[OURS]))),
     ]
     return "\n\n".join(table for table in tables if table)
@@ -55,17 +55,19 @@ def _speed(results: Results, quick: bool) -> Iterator[Sequence[str]]:
 
 def _work(ours: dict[str, Row]) -> Iterator[Sequence[str]]:
     for name in (name for name in WORKLOADS if name in ours):
-        row, rates = ours[name], ("", "")
-        if row["necessary_flops"] and "matmul" in ours:
-            rate = row["necessary_flops"] / row["seconds"]
-            rates = f"{rate / 1e9:.0f}", f"{rate / ours['matmul']['flops_per_second']:.0%}"
+        row, best = ours[name], ours.get("matmul", {}).get("flops_per_second")
+        shares = (
+            f"{flops / row['seconds'] / best:.0%}" if flops and best else ""
+            for flops in (row["flops"], row["tuned_flops"])
+        )
         yield (
             name,
             f"{row['seconds']:.2f} s",
             f"{row['compile_seconds']:.1f} s",
             f"{row['flops'] / 1e9:.0f}",
             f"{row['plain_flops'] / row['flops']:.1f}x",
-            *rates,
+            f"{row['flops'] / row['seconds'] / 1e9:.0f}",
+            *shares,
         )
 
 
@@ -95,6 +97,12 @@ def _others(ours: dict[str, Row]) -> Iterator[Sequence[str]]:
             f"{row['stored_seconds'] / row['seconds'] - 1:+.1%}; a model's first stored sweep, "
             f"which hashes its weights, {row['first_stored_seconds'] - row['seconds']:+.2f} s",
         )
+    if row := ours.get("noise"):
+        for dtype in ("float32", "bfloat16"):
+            yield (
+                f"rounding in {dtype}, where the median effect is {row['effect']:.1e}",
+                "reported noise {:.1e}; error against float64 {:.1e}".format(*row[dtype]),
+            )
     if row := ours.get("scaling"):
         (few, many), (short, long), (low, high) = row["cells"], row["seconds"], row["peaks"]
         yield (

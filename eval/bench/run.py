@@ -22,6 +22,7 @@ PEERS = {"transformer-lens": "transformer_lens", "pytorch": "torch", "nnsight": 
 ROWS = {
     **{name: work.model for name, work in WORKLOADS.items()},
     **{"matmul": PYTHIA, "scaling": PYTHIA, "storing": PYTHIA, "attribution": GPT2},
+    **{"noise": "other dtypes"},
     **{"probes": "no model", "classify": "no model", "cold-start": "alone"},
 }
 HEAD_TOLERANCE = 2e-3

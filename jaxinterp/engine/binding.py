@@ -60,6 +60,13 @@ class Bound:
             result[:, :-1] = ~same
         return result
 
+    def same_tokens(self, site: str) -> np.ndarray:
+        """[prompt, width + 1]: where a patch takes the base's own token at its own position."""
+        result = np.zeros((len(self.batch), self.batch.width + 1), bool)
+        if self.edit.kind == "patch" and self.other is not None:
+            result[:, :-1] = sources.same_tokens(self.batch, self.other, self.other_columns[site])
+        return result
+
     def take(self, rows: np.ndarray, shared: tuple[int, Past] | None = None) -> "Bound":
         """This edit for some rows, with its values. For `shared`, see `recording.read`."""
         if self.edit.kind == "patch" and self.other is not None:

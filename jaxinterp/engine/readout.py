@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxinterp.engine.functions import UserFunction
+from jaxinterp.engine.rank_one import RankOne
 from jaxinterp.engine.step import STATIC
 from jaxinterp.models.block import einsum, unembed, unembedding, wide
 from jaxinterp.models.network import Weights
@@ -27,8 +28,9 @@ class Readout:
     fn: UserFunction | None = field(default=None, metadata=STATIC)
 
     def __call__(
-        self, outer: Weights, hidden: Hidden, unedited: Hidden
+        self, outer: Weights, hidden: Hidden, unedited: Hidden, rank_one: RankOne | None = None
     ) -> Float[Array, "prompt cell answer"]:
+        """`rank_one` is `hidden` again, in a form that is cheaper to unembed."""
         if self.fn is not None:
             return self._own(outer, hidden)
         if self.kind == "kl":
@@ -42,7 +44,7 @@ class Readout:
         if self.kind == "logit_diff":
             return logits.sum(2)
         if self.kind == "log_prob":
-            values = logits - _log_sum(outer, hidden)[..., None]
+            values = logits - _log_sum(outer, rank_one or hidden)[..., None]
         elif self.kind == "normalized_logit":
             top, total = _by_block(outer, hidden, _top_and_total)
             mean = total.sum(0)[..., None] / len(unembedding(outer))
@@ -81,7 +83,9 @@ def _rows(outer: Weights, pick: Callable[[Array], Array]) -> tuple[Array, Array]
     return rows, pick(outer["unembed_bias"]).astype(dtype)
 
 
-def _by_block(outer: Weights, x: Array, summarize: Callable[[Array, Array, Array], Any]) -> Any:
+def _by_block(
+    outer: Weights, x: Array | RankOne, summarize: Callable[[Array, Array, Array], Any]
+) -> Any:
     """Stack `summarize(logits, tokens, fresh)` over blocks of the vocabulary.
 
     The last block overlaps the one before it, and `fresh` is false for what it repeats.
@@ -93,14 +97,18 @@ def _by_block(outer: Weights, x: Array, summarize: Callable[[Array, Array, Array
     def one(first: Array) -> Any:
         begin = jnp.minimum(first, vocab - size)
         rows, bias = _rows(outer, lambda table: jax.lax.dynamic_slice_in_dim(table, begin, size))
-        logits = einsum("ne,ve->nv", x.reshape(-1, x.shape[-1]).astype(rows.dtype), rows) + bias
+        if isinstance(x, RankOne):
+            logits = x.times(rows, "oe")
+        else:
+            logits = einsum("ne,ve->nv", x.reshape(-1, x.shape[-1]).astype(rows.dtype), rows)
+            logits = logits.reshape(*x.shape[:-1], size)
         tokens = begin + jnp.arange(size)
-        return summarize(logits.reshape(*x.shape[:-1], size), tokens, tokens >= first)
+        return summarize(logits + bias, tokens, tokens >= first)
 
     return jax.lax.map(one, jnp.arange(0, vocab, size))
 
 
-def _log_sum(outer: Weights, x: Array) -> Array:
+def _log_sum(outer: Weights, x: Array | RankOne) -> Array:
     blocks = _by_block(outer, x, lambda logits, _, fresh: _block_log_sum(logits, fresh))
     return jax.nn.logsumexp(blocks, 0)
 

@@ -56,7 +56,8 @@ def source_columns(codec: Codec, region: Region, site: str, source: Batch) -> np
             fix += ", or select positions counted from the end or named in both"
         raise InputError(
             f"Prompt {row} and its source differ in length, so their positions do not line up:\n"
-            f"  prompt: {codec.show(base.ids(row))}\n  source: {codec.show(source.ids(row))}\n{fix}."
+            f"  prompt: {codec.show(base.ids(row))}\n"
+            f"  source: {codec.show(source.ids(row))}\n{fix}."
         )
     return np.where(selected, columns, -1)
 
@@ -69,6 +70,13 @@ def unchanged(base: Batch, source: Batch, columns: np.ndarray) -> np.ndarray:
         own = base.positions[row, : base.width]
         result[row] = (own < common) & (own == source.positions[row, columns[row]])
     return result & (columns >= 0)
+
+
+def same_tokens(base: Batch, source: Batch, columns: np.ndarray) -> np.ndarray:
+    """[prompt, width]: where the source has the base's token, at the same position."""
+    rows, prompt = np.arange(len(base))[:, None], base.cut(base.width)
+    same = prompt.tokens == source.tokens[rows, columns]
+    return same & (prompt.positions == source.positions[rows, columns]) & (columns >= 0)
 
 
 def unchanged_by_mean(

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxinterp import sites
 from jaxinterp.engine.functions import UserFunction
+from jaxinterp.engine.rank_one import RankOne, projections
 from jaxinterp.models import block
 from jaxinterp.models.block import KeysValues, Tap, View, einsum
 from jaxinterp.models.network import Network, Weights
@@ -18,6 +19,7 @@ from jaxinterp.models.spec import Attention, Spec
 
 STATIC = {"static": True}
 KEYS_VALUES = "keys_values"  # recorded like a site: a layer's rotated keys and its values
+NEURON_CHANGE = "neuron_change"  # likewise: each slot's change in its one neuron, and the vector
 
 
 @jax.tree_util.register_dataclass
@@ -90,6 +92,7 @@ class Taps:
     known: dict[str, jax.Array] = field(default_factory=dict)
     known_columns: Any = None  # [slot]: where each slot is found in them
     record: tuple[str, ...] = field(default=(), metadata=STATIC)
+    rank_one: RankOne | None = None  # the block's input again, in a form that is cheaper to project
 
 
 class Tapping:
@@ -114,7 +117,9 @@ class Tapping:
                 value = op(value)
             elif op.neurons is not None and site == "mlp_down":
                 old = self.taps.known["mlp_post"][:, columns, op.neurons]
-                value = value + (op(old) - old)[:, :, None] * self.w["down"][op.neurons]
+                amounts, vectors = op(old) - old, self.w["down"][op.neurons]
+                value = value + amounts[:, :, None] * vectors
+                self.recorded[NEURON_CHANGE] = amounts, vectors
         if site in self.taps.record:
             self.recorded[site] = value
         return value
@@ -166,6 +171,9 @@ def _step(
     past: KeysValues | None,
     taps: Taps,
 ) -> tuple[jax.Array, dict[str, Any]]:
+    if taps.rank_one is not None:
+        known = projections(spec, w, taps.rank_one)
+        taps = replace(taps, known=known, known_columns=jnp.arange(x.shape[1]))
     tap = Tapping(taps, w, view.keep)
     x, keys_values = compute_stage(spec, part, w, split_work(mesh, x), view, past, tap)
     if KEYS_VALUES in taps.record:

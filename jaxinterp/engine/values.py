@@ -72,7 +72,7 @@ def as_named(value: Any, features: tuple[str, ...], what: str) -> Any:
     if is_named(value):
         return value
     try:
-        array = jnp.asarray(value)
+        array = jnp.asarray(float(value) if isinstance(value, int) else value)
     except (TypeError, ValueError):
         raise InputError(
             f"{what} must be numbers, an array or a NamedArray: {value!r:.80}"

@@ -129,7 +129,10 @@ def mlp(spec: Spec, w: Weights, x: Stream, tap: Tap) -> Stream:
 
 
 def project_heads(spec: Spec, w: Weights, name: str, x: Stream) -> Heads:
-    y = linear(w, name, x)
+    return split_heads(spec, w, name, linear(w, name, x))
+
+
+def split_heads(spec: Spec, w: Weights, name: str, y: Array) -> Heads:
     if name != "v" and spec.qk_norm == "all_heads":
         y = norm(spec, w, f"{name}_norm", y)
     y = y.reshape(*y.shape[:-1], -1, spec.head_dim)
@@ -172,8 +175,10 @@ def rotate(rope: Rope | None, x: Heads, positions: Int[Array, "prompt slot"]) ->
     if rope is None:
         return x
     angles = positions[:, :, None, None] * jnp.asarray(rope.frequencies, wide(x.dtype))
-    cos, sin = jnp.cos(angles) * rope.gain, jnp.sin(angles) * rope.gain
-    half = len(rope.frequencies)
+    half, table = len(rope.frequencies), jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1)
+    # XLA fuses nothing through a matmul. With a plain product it takes the sines for every head.
+    gain = rope.gain * jnp.eye(2 * half, dtype=table.dtype)
+    cos, sin = jnp.split(einsum("...a,ab->...b", table, gain), 2, -1)
     turned, rest = x[..., : 2 * half], x[..., 2 * half :]
     if rope.interleaved:
         a, b = turned[..., 0::2], turned[..., 1::2]

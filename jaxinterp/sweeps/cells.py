@@ -142,6 +142,7 @@ def list_cells(edit: Bound, background: BoundEdits, scorer: Scorer, over: Any) -
     real[:, -1] = batch.columns > batch.width
     scored = np.isin(columns, np.minimum(scorer.columns, batch.width))
     changes = {site: real & changing_columns(edit, background, site) for site in edit.sites}
+    mixed = len(edit.sites) > 1
     entry, start = np.full((2, len(cells)), NEVER, np.int32)
     live, inside = np.zeros((len(cells), len(batch)), bool), np.zeros(len(cells), bool)
     for site, stage, region, numbers in cells.pieces():
@@ -151,6 +152,8 @@ def list_cells(edit: Bound, background: BoundEdits, scorer: Scorer, over: Any) -
         kept = 2 if cells.unit_axis is None else 3
         mask = mask.any(tuple(range(kept, mask.ndim))).reshape(*mask.shape[:2], -1)
         matters = changes[site]
+        if stage <= 0 and site in sites.BEFORE_MIXING and not (mixed or background.edits):
+            matters = matters & ~edit.same_tokens(site)
         if stage >= spec.layers - 1 and site not in sites.FEED_ATTENTION:
             matters = matters & scored
         inside[numbers] |= cells.gather(mask & real[:, :, None], np.logical_or, False).any(-1)

@@ -9,15 +9,17 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxinterp.engine.forward import INPUT, Past, forward, shared_columns
+from jaxinterp.engine.rank_one import RankOne
 from jaxinterp.engine.readout import Readout
 from jaxinterp.engine.slots import Slots
-from jaxinterp.engine.step import KEYS_VALUES, Op, Taps, step
+from jaxinterp.engine.step import KEYS_VALUES, NEURON_CHANGE, Op, Taps, step
 from jaxinterp.models.block import View
 from jaxinterp.models.network import Weights
 from jaxinterp.models.sharding import replicate
+from jaxinterp.models.spec import Spec
 from jaxinterp.sweeps.plan import JITTERED, Plan, Tile
 from jaxinterp.sweeps.problem import Problem
-from jaxinterp.sweeps.savings import is_low_rank, known_sites, shared_start
+from jaxinterp.sweeps.savings import is_low_rank, known_sites, shared_start, stays_rank_one
 
 
 class BaseRun:
@@ -72,7 +74,12 @@ class TileRunner:
     def __init__(self, problem: Problem, plan: Plan, rows: np.ndarray) -> None:
         self.plan, self.known, self.low_rank = plan, known_sites(problem), is_low_rank(problem)
         entries = {tile.entry for tile in plan.tiles}
-        self.base = BaseRun(problem, rows, entries, self.known, whole=problem.has_function)
+        layers = range(problem.network.spec.layers if stays_rank_one(problem) else 0)
+        after = {entry + 1 for entry in entries if entry in layers}
+        base = BaseRun(problem, rows, entries | after, self.known, whole=problem.has_function)
+        self.base, self.start = base, min(int(tile.starts.min()) for tile in plan.tiles)
+        reached = base.slots([self.start])
+        self.unedited = {stage: base.input(stage, reached) for stage in after}
         self.readout = jax.device_put(self.base.scorer.readout)
         self.rng = np.random.default_rng(0)
 
@@ -83,19 +90,29 @@ class TileRunner:
         cells = np.where(slots.run >= 0, tile.cells[slots.run], -1)
         keep, picks = self._scored(tile, slots)
         view, x = slots.view(base.batch), base.input(tile.entry, slots)
-        narrow_at = max(layers - 1, tile.entry)
+        narrow_at, rank_one = max(layers - 1, tile.entry), None
         for stage in range(tile.entry, layers + 1):
             if stage == narrow_at + 1 and keep is not None:
                 slots, cells = slots.take(keep), cells[keep]
             shown = View(*view[:2], keep if stage == narrow_at else None)
             past = base.past.get(stage) if slots.past else None
-            x, _ = step(base.network, stage, x, shown, past, self._taps(tile, stage, slots, cells))
+            taps = self._taps(tile, stage, slots, cells)
+            if stage < layers:
+                taps, rank_one = replace(taps, rank_one=rank_one), None
+            x, recorded = step(base.network, stage, x, shown, past, taps)
+            if NEURON_CHANGE in recorded and self.unedited:
+                columns = slots.columns - self.start
+                rank_one = RankOne(self.unedited[stage + 1], columns, *recorded[NEURON_CHANGE])
             if stage == tile.entry and JITTERED in tile.cells:
                 own = cells[keep] if stage == narrow_at and keep is not None else cells
                 x = self._jitter(x, own == JITTERED)
-        unedited = base.scorer.columns - base.first
-        network = base.network
-        return _score(network.outer, self.readout, base.final, x, picks, unedited, network.mesh)
+        scored, network = base.scorer.columns, base.network
+        if rank_one is not None and self.readout.kind == "log_prob":
+            rank_one = rank_one._replace(columns=scored - self.start)
+        else:
+            rank_one = None
+        hidden = base.final, x, picks, scored - base.first
+        return _score(network.spec, network.mesh, network.outer, self.readout, *hidden, rank_one)
 
     def _scored(self, tile: Tile, slots: Slots) -> tuple[np.ndarray | None, np.ndarray]:
         """The slots that the last layer must compute, and where each cell's scored columns are.
@@ -148,15 +165,23 @@ def _nudge(x: jax.Array, signs: jax.Array) -> jax.Array:
     return x + x * (signs * jnp.finfo(x.dtype).eps).astype(x.dtype)
 
 
-@partial(jax.jit, static_argnums=6)
+@partial(jax.jit, static_argnums=(0, 1))
 def _score(
+    spec: Spec,
+    mesh: Mesh | None,
     outer: Weights,
     readout: Readout,
     base: jax.Array,
     own: jax.Array,
     picks: jax.Array,
     unedited: jax.Array,
-    mesh: Mesh | None,
+    rank_one: RankOne | None,
 ) -> jax.Array:
     hidden = jnp.concatenate([base, own], 1)[:, picks]
-    return replicate(mesh, readout(outer, hidden, base[:, None, unedited]))
+    if rank_one is not None:
+        amounts = jnp.pad(rank_one.amounts, ((0, 0), (base.shape[1], 0)))[:, picks]
+        vectors = jnp.pad(rank_one.vectors, ((base.shape[1], 0), (0, 0)))[picks]
+        columns = jnp.indices(picks.shape)[1]
+        rank_one = RankOne(rank_one.base[:, rank_one.columns], columns, amounts, vectors)
+        rank_one = rank_one.normed(spec, outer, "final_norm")
+    return replicate(mesh, readout(outer, hidden, base[:, None, unedited], rank_one))

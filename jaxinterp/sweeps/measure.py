@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 from jaxinterp.edits import as_edits
 from jaxinterp.engine import costs
 from jaxinterp.engine.binding import bind_all
-from jaxinterp.engine.forward import chunks
 from jaxinterp.engine.forward import Edits as BoundEdits
+from jaxinterp.engine.forward import chunks
 from jaxinterp.engine.readout import Readout
 from jaxinterp.engine.recording import Request, read
 from jaxinterp.engine.scoring import Scorer, bind_metric

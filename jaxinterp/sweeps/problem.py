@@ -31,7 +31,7 @@ class Problem:
 
     @property
     def has_function(self) -> bool:
-        """Whether an edit is a user's function, which must see whole prompts, one cell at a time."""
+        """Whether an edit is a user's function, which sees whole prompts, one cell at a time."""
         return bool(self.edit.fns) or self.background.whole
 
     def label(self, values: np.ndarray, baseline: np.ndarray | None = None) -> xr.DataArray:

@@ -3,7 +3,11 @@
 import numpy as np
 
 from jaxinterp.engine import costs
+from jaxinterp.engine.rank_one import input_matrices
 from jaxinterp.sweeps.problem import Problem
+
+# With fewer prompts a neuron's vector, which they share, costs about as much as it saves.
+RANK_ONE_PROMPTS = 3
 
 
 def flops(problem: Problem) -> tuple[float, float]:
@@ -21,6 +25,14 @@ def flops(problem: Problem) -> tuple[float, float]:
     own = _entry_flops(problem) * np.where(entry < spec.layers - 1, slots, final)
     own *= (entry >= 0) & (entry < spec.layers)
     readout = scored * unembed * problem.scorer.needs_vocab
+    if stays_rank_one(problem):
+        shared = 1 - 1 / len(batch)
+        first = sum(matrix[name] for name in input_matrices(spec))
+        # The last layer computes only keys and values at the slots that are not scored.
+        spared = np.where(entry < spec.layers - 2, slots, final) * (first - keys_values)
+        later -= shared * (entry < spec.layers - 1) * (spared + slots * keys_values)
+        is_log_prob = problem.scorer.readout.kind == "log_prob"
+        readout = readout * (1 - shared * is_log_prob * (entry == spec.layers - 1))
     unedited = batch.columns * spec.layers * layer
     if problem.edit.edit.kind == "patch" and problem.edit.other is not None:
         unedited += (batch.width - shared_start(problem)) * spec.layers * layer
@@ -69,6 +81,16 @@ def is_low_rank(problem: Problem) -> bool:
     if edit.sites != ["mlp_post"] or not cells.sweeps("neuron") or edit.fns or edit.bases:
         return False
     return cells.sweeps("layer") or len(edit.region.stages["mlp_post"]) == 1
+
+
+def stays_rank_one(problem: Problem) -> bool:
+    """Whether a single neuron's change is still just that where the next norm reads the stream."""
+    if not is_low_rank(problem) or problem.network.spec.wiring == "post_norm":
+        return False
+    between = {"mlp_out", "resid_post", "resid_pre", "final_norm"}
+    if any(between & set(bound.sites) for bound in problem.background.edits):
+        return False
+    return len(problem.scorer.batch) >= RANK_ONE_PROMPTS and not problem.has_function
 
 
 def _entry_flops(problem: Problem) -> int:

@@ -1,4 +1,4 @@
-"""Driving a sweep: chunks of prompts, the tiles of each, a progress bar, and running out of memory."""
+"""Driving a sweep: chunks of prompts, their tiles, a progress bar, and running out of memory."""
 
 import contextlib
 import warnings

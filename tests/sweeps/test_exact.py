@@ -44,6 +44,8 @@ def test_sweep_equals_one_pass_per_cell(drawn):
         (1, "olmo2", "mean", "logit_diff"),
         (2, "llama", "zero", "log_prob"),
         (3, "gpt2", "add", "loss"),
+        (4, "qwen3", "scale", "logit_diff"),
+        (5, "gptj", "patch", "log_prob"),
     ],
 )
 def test_single_neurons(seed, family, edit, metric):
@@ -121,3 +123,12 @@ def test_attribution_patches_its_top_cells_exactly():
     assert effects[chosen].min() >= effects[~chosen].max()
     np.testing.assert_allclose(found.values[chosen], case.expected()[0][chosen], atol=1e-4)
     np.testing.assert_array_equal(found.values[~chosen], estimate.values[~chosen])
+
+
+@pytest.mark.parametrize("over", [("layer", "position"), ("position",)])
+def test_the_first_layer_skips_tokens_that_the_source_shares(over):
+    case = Case(0, "gpt2", "resid_pre", "patch", "logit_diff", over=over)
+    case.chosen, case.fixed = {}, None
+    case.sources = [[(prompt[0] + 1) % 101, *prompt[1:]] for prompt in case.prompts]
+    case.caches = [case.plain.cache(source) for source in case.sources]
+    check(case)

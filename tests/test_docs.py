@@ -1,0 +1,43 @@
+"""Every Python block of the docs runs, page by page, and every link leads somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HUB = "# needs the hub"
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def needs_hub(page, block):
+    return block.startswith(HUB) or page.name == "README.md"
+
+
+def cases():
+    for page in PAGES:
+        offline = [block for block in blocks(page) if not needs_hub(page, block)]
+        if offline:
+            yield pytest.param(offline, id=page.name)
+        if offline != blocks(page):
+            yield pytest.param(blocks(page), id=f"{page.name}-hub", marks=pytest.mark.hub)
+
+
+@pytest.mark.parametrize("code", list(cases()))
+def test_the_code_runs(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for block in code:
+        exec(block, namespace)
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []

@@ -1,0 +1,92 @@
+"""The public interface is a promise, and imports run one way.
+
+public.txt may gain names and optional arguments. Changing or removing a line breaks a release.
+`python tests/test_surface.py` prints what it should hold.
+"""
+
+import ast
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import typer.main
+
+import jaxinterp as ji
+from jaxinterp import cli
+from jaxinterp.models.spec import Spec
+
+PACKAGE = Path(ji.__file__).parent
+
+# A module imports only from those before it.
+ORDER = """
+errors bundled stats files arrays sites selections edits metrics models prompts tokens engine
+display hooks model sweeps attribution steering tasks attention lens probes plot circuits eval
+checkpoints train report arithmetic cli __main__ __init__
+""".split()  # noqa: SIM905
+# Their constructors and fields are the package's own business: users get them from functions.
+OPAQUE = ("Edit", "Selection", "Metric", "Model", "InputError", "NamedArray")
+INTERNAL = ("Model.network", "NamedArray.")
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values()]
+    text = str(found.replace(parameters=bare, return_annotation=found.empty))
+    return re.sub(r" at 0x\w+", "", text)
+
+
+def describe(path, value):
+    if inspect.ismodule(value):
+        for name in value.__all__:
+            yield from describe(f"{path}.{name}", getattr(value, name))
+    elif inspect.isclass(value):
+        opaque = value.__name__ in OPAQUE
+        yield path + ("" if opaque else signature(value))
+        fields = getattr(value, "__dataclass_fields__", ())
+        for name, member in vars(value).items():
+            full = f"{value.__name__}.{name}"
+            if name[0] != "_" and name not in fields and not full.startswith(INTERNAL):
+                member = getattr(value, name)
+                yield f"{path}.{name}" + (signature(member) if callable(member) else "")
+    else:
+        yield path + signature(value)
+
+
+def surface():
+    yield from describe("ji", ji)
+    yield "ji.Model.spec: " + " ".join(f.name for f in dataclasses.fields(Spec) if f.type is int)
+    for name, command in typer.main.get_command(cli.app).commands.items():
+        for parameter in command.params:
+            yield f"jaxinterp {name} {' '.join(parameter.opts)}"
+
+
+def test_public_names_and_signatures_are_those_released():
+    assert list(surface()) == Path(__file__).with_name("public.txt").read_text().splitlines()
+
+
+def imports(tree):
+    for node in ast.iter_child_nodes(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+            yield from imports(node)
+
+
+def test_imports_run_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        home = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for name in imports(ast.parse(path.read_text(encoding="utf-8"))):
+            top, target = [*name.split("."), None][:2]
+            assert top != "torch", path
+            assert top != "penzai" or home == "arrays", path
+            if top == "jaxinterp":
+                # The package's lazy namespace is for what is built on the public interface.
+                after = ORDER.index(target if target in ORDER else "arithmetic")
+                assert after <= ORDER.index(home), f"{path} imports {name}"
+
+
+if __name__ == "__main__":
+    print(*surface(), sep="\n")
