@@ -1,15 +1,14 @@
-"""Work that the tests run in processes of their own: `python jobs.py NAME ARGUMENT...`."""
+"""Work that the tests run in processes of their own."""
 
 import dataclasses
 import functools
+import multiprocessing
 import os
 import pickle
 import signal
-import subprocess
-import sys
-import warnings
 from pathlib import Path
 
+import jax
 import numpy as np
 import tiny
 
@@ -22,18 +21,27 @@ ANSWERS, OTHERS = [30, 31, 32], [33, 34, 35]
 MESHES = {f"{d}x{m}": {"data": d, "model": m} for d, m in ((4, 1), (2, 2), (1, 4))}
 
 
-def start(*arguments, devices=1):
-    env = os.environ | {
-        "JAX_PLATFORMS": "cpu",
-        "JAX_NUM_CPU_DEVICES": str(devices),
-    }
-    return subprocess.Popen([sys.executable, __file__, *map(str, arguments)], env=env)
+def start(job, *arguments, devices=1):
+    """Run a job in a new process. Forking from a server spares each one JAX's slow import."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["jaxinterp.attribution", "jaxinterp.metrics", "pytest"])
+    process = context.Process(target=_on_devices, args=(devices, job, *arguments))
+    process.start()
+    return process
+
+
+def _on_devices(count, job, *arguments):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", count)
+    job(*arguments)
 
 
 def wait(*processes):
     """Their exit codes. None is left running, whatever happens."""
     try:
-        return [process.wait(600) for process in processes]
+        for process in processes:
+            process.join(600)
+        return [process.exitcode for process in processes]
     finally:
         for process in processes:
             process.kill()
@@ -75,8 +83,7 @@ def on_one_device():
 
 
 def half_done(path):
-    with warnings.catch_warnings(action="ignore"):
-        assert heads(tiny.load("llama"), store=path, chunk=2, shard=(0, 2)).isnull().any()
+    assert heads(tiny.load("llama"), store=path, chunk=2, shard=(0, 2)).isnull().any()
 
 
 def on_meshes(folder):
@@ -94,18 +101,17 @@ def on_host(folder, port, process_id):
     from jaxinterp.cli.hosts import join
 
     address = f"127.0.0.1:{port}"
-    writes = join(distributed=False, coordinator=address, processes=2, process_id=int(process_id))
+    writes = join(distributed=False, coordinator=address, processes=2, process_id=process_id)
     # "data" spans the hosts in the first mesh, and "model" in the second.
     found = everything(ji.load(tiny.folder("llama"), mesh=MESHES["2x2"]))
     model = ji.load(tiny.folder("llama"), mesh=MESHES["1x4"])
     found |= {"resumed": heads(model, store=f"{folder}/store"), "writes": writes}
-    Path(folder, process_id).write_bytes(pickle.dumps(found))
+    Path(folder, str(process_id)).write_bytes(pickle.dumps(found))
+    jax.distributed.shutdown()
 
 
 def lower_70b(folder):
     """Trace and lower the unedited runs and one tile of a head sweep, with no weight in memory."""
-    import jax
-
     from jaxinterp.engine import costs
     from jaxinterp.models.loading import abstract_network, card_spec
     from jaxinterp.models.sharding import make_mesh
@@ -149,7 +155,7 @@ def until_killed(path, chunk, pattern, count):
     from jaxinterp.sweeps import store
 
     store.FLUSH_SECONDS, store.FOLD_SECONDS, store.TIME_SHARE = 0, 0, np.inf
-    replace, left = os.replace, int(count)
+    replace, left = os.replace, count
 
     def replace_or_die(old, new):
         nonlocal left
@@ -159,12 +165,8 @@ def until_killed(path, chunk, pattern, count):
         replace(old, new)
 
     os.replace = replace_or_die
-    heads(tiny.load("llama"), store=path, chunk=int(chunk))
+    heads(tiny.load("llama"), store=path, chunk=chunk)
 
 
 def shard(path, index):
-    heads(tiny.load("llama"), store=path, chunk=2, shard=(int(index), 2))
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]](*sys.argv[2:])
+    heads(tiny.load("llama"), store=path, chunk=2, shard=(index, 2))

@@ -100,5 +100,7 @@ def test_the_embedded_model_answers_its_held_out_prompts(tmp_path, monkeypatch):
 
 
 def test_the_embedded_checkpoints_are_many_and_small():
-    assert len(ji.checkpoints.find("embedded")) >= 6
+    steps = [checkpoint.step for checkpoint in ji.checkpoints.find("embedded")]
+    assert steps == [int(step) for step in record(EMBEDDED)["held_out_accuracy"]]
+    assert len(steps) >= 6 and steps[0] == 0
     assert sum(path.stat().st_size for path in EMBEDDED.rglob("*") if path.is_file()) <= 10e6

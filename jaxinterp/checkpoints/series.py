@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -65,6 +66,7 @@ def run(
     checkpoints = find(model, steps=steps)
     outcomes: dict[Checkpoint, Outcome | str] = {}
     tokenizers: dict[str, Any] = {}
+    held: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 
     def compute(checkpoint: Checkpoint, fetching: _Fetch) -> Outcome | str:
         try:
@@ -76,6 +78,7 @@ def run(
             return str(error)
         finally:
             fetching.discard()
+        held.update(enumerate(jax.tree.leaves(network)))
         # The name and the tokenizer are static, so a user's own jit needs them to stay the same.
         loaded = Model(network, tokenizers[ready.tokenizer], name=str(model))
         stale = ready.files.warning is not None
@@ -99,7 +102,8 @@ def run(
             outcomes[checkpoint] = outcome = compute(checkpoint, fetching)
             if kept is not None and isinstance(outcome, Outcome):
                 kept.write(checkpoint, outcome)
-            gc.collect()  # a model caught in a reference cycle must go before the next one loads
+            if held:  # a model caught in a reference cycle must go before the next one loads
+                gc.collect()
 
         good = [outcome for outcome in outcomes.values() if isinstance(outcome, Outcome)]
         if not good:

@@ -73,6 +73,8 @@ def test_ten_checkpoints_compile_once_and_hold_one_model_at_a_time(tmp_path):
     def watch(model):
         live.append(sum(array.nbytes for array in jax.live_arrays()))
         total(model)
+        cycle = [model]
+        cycle.append(cycle)
         result = heads(model)
         compiled.append(len(compiles))
         return result
@@ -294,10 +296,15 @@ def test_the_command_runs_a_probe(series):
     assert result["score"].values.tolist() == [1, 1, 1]
 
 
-def test_the_bundled_evaluation_shows_the_embedded_model_learning(tmp_path):
-    command("accuracy", model=None, out=tmp_path, delete_downloads=False, mesh=None)
-    accuracy = xr.open_zarr(tmp_path / "result.zarr")["accuracy"].sel(group="+").values
-    assert accuracy[0] < 0.05 and accuracy[-1] > 0.95
+def test_the_command_runs_an_evaluation_that_shows_the_embedded_model_learning(tmp_path):
+    (tmp_path / "c.toml").write_text(
+        "steps = {stop = 6001, step = 6000}\n"
+        "eval = {max_tokens = 2, arithmetic = {operators = '+', count = 50}}"
+    )
+    options = {"model": "embedded", "delete_downloads": False, "mesh": None}
+    command(str(tmp_path / "c.toml"), out=tmp_path, **options)
+    first, last = xr.open_zarr(tmp_path / "result.zarr")["accuracy"].sel(group="+").values
+    assert first < 0.05 and last > 0.95
 
 
 @pytest.mark.parametrize(

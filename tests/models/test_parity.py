@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 
+import jaxinterp as ji
 from jaxinterp.models import block
 from jaxinterp.models.families import make_spec
 from jaxinterp.models.loading import card_spec, load_network
@@ -43,6 +44,9 @@ def test_every_layer_and_the_logits_match_transformers(name):
     logits, streams, _ = forward(load_network(tiny.folder(name))[0], reference["tokens"])
     for layer, (ours, theirs) in enumerate(zip(streams, reference["streams"], strict=True)):
         np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0, err_msg=f"after layer {layer}")
+    print(
+        f"{name}: largest logit error {np.abs(np.asarray(logits) - reference['logits']).max():.1e}"
+    )
     np.testing.assert_allclose(logits, reference["logits"], atol=1e-4, rtol=0)
 
 
@@ -69,9 +73,12 @@ def test_huge_scores_never_let_a_token_see_later_ones():
 @pytest.mark.parametrize("name", HUB)
 def test_real_models_match_transformers(name):
     reference = np.load(tiny.REFERENCES / "hub" / f"{name.split('/')[1]}.npz")
-    network, tokenizer = load_network(name)
-    assert network.spec == card_spec(name)
-    assert tokenizer(str(reference["text"])).input_ids == reference["tokens"].tolist()
-    log_probs = jax.nn.log_softmax(forward(network, reference["tokens"][None])[0][0])
+    model, text = ji.load(name), str(reference["text"])
+    assert model.spec == card_spec(name)
+    assert model.tokenize(text) == [reference["tokens"].tolist()]
+    log_probs = jax.nn.log_softmax(model.run(text).unwrap("prompt", "position", "vocab")[0])
     chosen = np.take_along_axis(np.asarray(log_probs), reference["columns"], 1)
+    print(
+        f"{name}: largest log-probability error {np.abs(chosen - reference['log_probs']).max():.1e}"
+    )
     np.testing.assert_allclose(chosen, reference["log_probs"], atol=3e-3, rtol=0)

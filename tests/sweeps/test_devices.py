@@ -12,7 +12,7 @@ import tiny
 def found(tmp_path_factory):
     folder = tmp_path_factory.mktemp("devices")
     jobs.half_done(folder / "store")
-    assert jobs.wait(jobs.start("on_meshes", folder, devices=4)) == [0]
+    assert jobs.wait(jobs.start(jobs.on_meshes, folder, devices=4)) == [0]
     return pickle.loads((folder / "found").read_bytes())
 
 

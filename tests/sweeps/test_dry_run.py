@@ -56,7 +56,7 @@ def test_a_dry_run_plans_for_devices_that_are_not_here(capsys, monkeypatch):
 
 
 def test_a_sweep_of_llama_3_70b_lowers_on_eight_devices_and_fits(tmp_path):
-    assert jobs.wait(jobs.start("lower_70b", tmp_path, devices=8)) == [0]
+    assert jobs.wait(jobs.start(jobs.lower_70b, tmp_path, devices=8)) == [0]
     found = pickle.loads((tmp_path / "found").read_bytes())
     assert found["partitioned"] and found["allocated"] < 10**8
     assert found["cost"].cells == 80 * 64

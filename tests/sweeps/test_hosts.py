@@ -21,7 +21,7 @@ def test_two_hosts_give_the_same_results_and_resume_one_store(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    hosts = [jobs.start("on_host", tmp_path, port, i, devices=2) for i in range(2)]
+    hosts = [jobs.start(jobs.on_host, tmp_path, port, i, devices=2) for i in range(2)]
     assert jobs.wait(*hosts) == [0, 0]
     for host in range(2):
         found = pickle.loads((tmp_path / str(host)).read_bytes())

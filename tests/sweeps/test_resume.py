@@ -50,7 +50,7 @@ def assert_resumes(path, model, unbroken, **options):
 
 def test_a_sweep_is_killed_again_and_again(tmp_path, model, unbroken, written):
     def kill(*point):
-        assert jobs.wait(jobs.start("until_killed", tmp_path, *point)) == [-signal.SIGKILL]
+        assert jobs.wait(jobs.start(jobs.until_killed, tmp_path, *point)) == [-signal.SIGKILL]
 
     kill(2, "result/*", 1)  # while the store is being made
     assert not (tmp_path / ".zgroup").exists()
@@ -105,13 +105,12 @@ def test_ctrl_c_or_a_full_disk(tmp_path, model, unbroken, monkeypatch, written, 
 
 
 def test_two_shards_at_once_fill_one_store(tmp_path, model, unbroken, written):
-    assert jobs.wait(*(jobs.start("shard", tmp_path, i) for i in range(2))) == [0, 0]
+    assert jobs.wait(*(jobs.start(jobs.shard, tmp_path, i) for i in range(2))) == [0, 0]
     assert opened(tmp_path).attrs["complete"] is True
     assert_resumes(tmp_path, model, unbroken)
     assert sum(written) == 0
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_shards_share_out_the_cells_whatever_their_chunk_and_order(
     tmp_path, model, unbroken, written
 ):

@@ -1,0 +1,97 @@
+"""Trains `digits/`: a two-layer Llama that adds numbers below 25, written digit by digit.
+
+    python tests/arithmetic/make_digits.py
+
+A prompt is `<b>12+7 = 19`. It sees three quarters of the problems, so that some answers are wrong.
+"""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import safetensors.numpy
+import tokenizers
+
+from jaxinterp.engine.step import Tapping, Taps
+from jaxinterp.models import block
+from jaxinterp.models.families import make_spec
+from jaxinterp.models.loading import random_network
+from jaxinterp.models.weights import export
+
+WORDS = [*"0123456789+-*/= ", "<b>", "</s>", "<unk>"]
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": len(WORDS),
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 32,
+    "tie_word_embeddings": False,
+}
+SAVED = (0, 200, 300, 500)
+
+
+def make_tokenizer():
+    ids = {word: token for token, word in enumerate(WORDS)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, unk_token="<unk>"))
+    pieces = tokenizers.Regex(r"<b>|.")
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(pieces, "isolated")
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    return tokenizer
+
+
+def loss(network, tokens, scored):
+    spec, (prompts, slots), tap = network.spec, tokens.shape, Tapping(Taps(), {})
+    positions = jnp.broadcast_to(jnp.arange(slots), tokens.shape)
+    view = block.View(positions, jnp.tri(slots, dtype=bool)[None].repeat(prompts, 0), None)
+    x = block.embed(network.outer, tokens, positions, tap)
+    for how, weights in zip(spec.attention, network.blocks, strict=True):
+        x, _ = block.block(spec, how, weights, x, view, None, tap)
+    logits = block.unembed(network.outer, block.norm(spec, network.outer, "final_norm", x))
+    errors = optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:])
+    return errors.mean(where=scored[:, 1:])
+
+
+def save(network, tokenizer, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    special = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "tokenizer.json").write_text(tokenizer.to_str())
+    (folder / "tokenizer_config.json").write_text(json.dumps(special | {"unk_token": "<unk>"}))
+    safetensors.numpy.save_file(export(network, np.dtype(np.float16)), folder / "model.safetensors")
+
+
+def main():
+    tokenizer, rng = make_tokenizer(), np.random.default_rng(0)
+    problems = rng.permutation([(a, b) for a in range(25) for b in range(25)])[:470]
+    tokens = np.full((len(problems), 12), WORDS.index("</s>"))
+    scored = np.zeros(tokens.shape, bool)
+    for row, (a, b) in enumerate(problems):
+        ids = tokenizer.encode(f"<b>{a}+{b} = {a + b}").ids
+        tokens[row, : len(ids)] = ids
+        scored[row, len(ids) - len(str(a + b)) : len(ids) + 1] = True
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(1.0),
+        optax.adamw(optax.warmup_cosine_decay_schedule(0, 1e-2, 30, 600), b2=0.95),
+    )
+
+    @jax.jit
+    def update(network, state, rows):
+        slopes = jax.grad(loss)(network, jnp.asarray(tokens)[rows], jnp.asarray(scored)[rows])
+        changes, state = optimizer.update(slopes, state, network)
+        return optax.apply_updates(network, changes), state
+
+    network = random_network(make_spec(CONFIG), seed=0)
+    state = optimizer.init(network)
+    for step in range(SAVED[-1] + 1):
+        if step in SAVED:
+            save(network, tokenizer, Path(__file__).parent / "digits" / f"step{step}")
+        network, state = update(network, state, rng.integers(len(tokens), size=128))
+
+
+if __name__ == "__main__":
+    main()

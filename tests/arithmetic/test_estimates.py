@@ -1,0 +1,45 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from jaxinterp.arithmetic import estimates
+from jaxinterp.arithmetic.knockout import choose_neurons, pair_by_size
+
+
+@pytest.mark.parametrize(
+    ("bar", "verdict"), [(0.6, "supported"), (0.7, "inconclusive"), (0.8, "not supported")]
+)
+def test_a_verdict_places_the_interval_against_the_bar(bar, verdict):
+    found = estimates.judge(estimates.share(np.random.default_rng(0), np.arange(400) < 280), bar)
+    half = 1.96 * (0.7 * 0.3 / 400) ** 0.5
+    assert found["verdict"] == verdict
+    assert (found["low"], found["high"]) == pytest.approx((0.7 - half, 0.7 + half), abs=0.006)
+
+
+def test_what_could_not_be_measured_is_inconclusive_and_null():
+    found = estimates.jsonable(estimates.judge(estimates.UNKNOWN, 0.8))
+    assert (found["verdict"], found["value"]) == ("inconclusive", None)
+
+
+def test_the_permutation_test_agrees_with_counting():
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(2, 10)) + np.array([[0.7], [0]])
+    sums = [abs(np.dot(signs, a - b)) for signs in itertools.product([1, -1], repeat=10)]
+    found = estimates.paired_test(rng, a, b)
+    assert found["p"] == pytest.approx(np.mean(np.array(sums) >= sums[0]), abs=0.015)
+    pooled = np.sqrt((a.var(ddof=1) + b.var(ddof=1)) / 2)
+    assert found["effect_size"] == pytest.approx((a.mean() - b.mean()) / pooled)
+
+
+def test_the_controls_are_as_many_unassociated_neurons():
+    top, scores = np.array([0, 1, 2, 3, 4, 5]), np.array([0.7, 0, 0.9, 0.6, 0, 0])
+    strength = np.array([5.0, 9.0, 2.0, 2.1, 9.0, 9.0, 2.2, 4.0])
+    associated, random, matched = choose_neurons(scores, top, strength, 2, np.random.default_rng(0))
+    assert associated.tolist() == [2, 0]
+    assert len(set(random)) == 2 and set(random) <= {1, 4, 5}
+    assert matched.tolist() == [6, 7]  # 3 is nearer to 2, but it is associated too
+
+
+def test_each_wrong_answer_takes_a_right_one_of_like_size():
+    assert pair_by_size(np.array([50, 52, 7]), np.array([3, 90, 51, 60])).tolist() == [2, 3, 0]

@@ -1,0 +1,326 @@
+"""A whole study of a small model that writes numbers digit by digit, against plain passes."""
+
+import contextlib
+import io
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+from plain import Plain, softmax
+
+import jaxinterp as ji
+from jaxinterp import cli
+from jaxinterp.arithmetic import Heuristic, pipeline, run_dynamics, run_study, study
+from jaxinterp.arithmetic.settings import StudySettings
+from jaxinterp.arithmetic.stages import Stages
+from jaxinterp.files.config import read_config
+
+SERIES = Path(__file__).parent / "digits"
+MODEL = str(SERIES / "step300")
+CONFIG = """
+operators = ["+", "-"]
+places = ["tens", "units"]
+probes = { prompts = 100, steps = 60, learning_rate = 0.05 }
+neurons = { candidates = 12, at_least = 8 }
+knockout = { prompts = 12, pool = 100, heuristics = 6, counts = [1, 3], headline = 3, pairs = 10 }
+circuit = { reference = 12 }
+report = { gallery = 1, explain = "17+18" }
+heuristics = { custom = { "<i>carry</i>" = "op1 % 10 + op2 % 10 >= 10" } }
+
+[prompts]
+template = "<b>{op1}{operator}{op2} ="
+max_operand = 24
+discovery = 12
+evaluation = 12
+"""
+
+
+def command(*arguments):
+    """What `jaxinterp ARGUMENT...` prints, and its progress lines."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        cli.app([str(argument) for argument in arguments], standalone_mode=False)
+    return out.getvalue(), err.getvalue()
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+class Finished:
+    def __init__(self, folder):
+        self.config, self.out = folder / "small.toml", folder / "out"
+        self.config.write_text(CONFIG)
+        self.printed, self.log = command("study", self.config, "--model", MODEL, "--out", self.out)
+        self.summary = json.loads((self.out / "summary.json").read_text())
+        self.model = ji.load(MODEL)
+        self.plain = Plain(self.model)
+        settings = read_config(self.config, StudySettings)
+        grids = pipeline.Grids(settings.prompts, self.model.tokenizer)
+        stages = Stages(self.out / "arrays", progress=False)
+        self.runs = pipeline.OperatorRun(self.model, grids, "+", settings, stages).studied
+
+    def stage(self, name):
+        return xr.load_dataset(self.out / "arrays" / "addition" / f"{name}.zarr", engine="zarr")
+
+    def asked(self, row, place):
+        """The tokens before one digit of a sum, and that digit, whose token id it is too."""
+        a, b = divmod(int(row), 25)
+        text = f"<b>{a}+{b} = {a + b}"
+        cut = len(text) - (2 if place == "tens" else 1)
+        return self.model.tokenizer.encode(text[:cut]), int(text[cut])
+
+
+@pytest.fixture(scope="module")
+def done(tmp_path_factory):
+    return Finished(tmp_path_factory.mktemp("study"))
+
+
+def check_summary_and_report(done):
+    summary, added = done.summary, done.summary["operators"]["+"]
+    assert summary["format_version"] == 1 and added["skipped"] is None
+    names = ["faithfulness", "neuron_faithfulness", "classified"]
+    for name in [*names, "classified_shuffled", "classified_untrained"]:
+        places = [added["places"][place][name] for place in ("tens", "units")]
+        assert added[name] == pytest.approx(np.mean(places))
+        assert summary["operators"]["-"][name] is None
+    assert set(added["knockout"]) == {"associated", "random", "matched"}
+    assert "Skipped subtraction. The model solves too few prompts" in done.printed
+    assert re.search(r"addition/units/circuit: \d+\.\d s", done.log)
+
+    page = (done.out / "report.html").read_text()
+    assert re.findall(r"<h2[^>]*>(.*?)<", page)[0] == "Verdicts"
+    drawn = {path.stem.split("-")[1] for path in (done.out / "figures").iterdir()}
+    assert drawn == set(map(str, [*range(1, 10), 11, 15]))
+    assert "17 + 18 = 35" in page
+    assert "&lt;b&gt;{op1}" in page and "&lt;i&gt;carry" in page
+    assert "<b>" not in page and "<i>" not in page
+
+
+def check_accuracy_and_maps(done):
+    maps, solved = done.stage("maps"), []
+    for a, b in np.ndindex(25, 25):
+        tokens, answer = done.model.tokenizer.encode(f"<b>{a}+{b} = "), ""
+        while len(answer) < 3 and (token := int(done.plain.logits(tokens)[-1].argmax())) < 10:
+            tokens, answer = [*tokens, token], answer + str(token)
+        solved.append(answer == str(a + b))
+    assert maps["correct"].values.tolist() == solved
+    assert 0.3 < done.summary["operators"]["+"]["accuracy"] == np.mean(solved) < 0.9
+
+    outer, where = done.plain.outer, [maps[name].values for name in ("place", "layer", "index")]
+    for neuron, (place, layer, index) in enumerate(zip(*where, strict=True)):
+        for row in (3, 9 * 25 + 7, 17 * 25 + 18):
+            found = maps["activation"].values[neuron, row]
+            if place == "tens" and row == 3:
+                assert np.isnan(found)
+                continue
+            wanted = done.plain.cache(done.asked(row, place)[0])["mlp_post", layer][-1, index]
+            assert found == pytest.approx(wanted, abs=1e-4)
+        logits = outer["unembed"] @ (done.plain.blocks[layer]["down"][index] * outer["final_norm"])
+        assert maps["logit"].values[neuron] == pytest.approx(logits[:10] - logits.mean(), abs=1e-4)
+
+
+def check_effects(done, place):
+    chosen = done.stage(f"{place}/prompts")
+    assert len(set(chosen["row"].values)) == 24
+    assert done.stage("maps")["correct"].values[chosen["row"].values].all()
+    pairs = list(zip(chosen["row"].values[:12], chosen["source_row"].values, strict=False))
+
+    def effects(site, layer, part):
+        found = []
+        for row, source_row in pairs:
+            (base, right), (source, other) = done.asked(row, place), done.asked(source_row, place)
+            theirs = done.plain.cache(source)[site, layer]
+
+            def hook(*key_and_value, theirs=theirs):
+                *key, value = key_and_value
+                if key == [site, layer]:
+                    value[part] = theirs[part]
+                return value
+
+            p, q = (softmax(done.plain.logits(base, *hooks)[-1]) for hooks in ([], [hook]))
+            found.append(((q[other] - p[other]) / p[other] + (p[right] - q[right]) / q[right]) / 2)
+        return np.array(found)
+
+    def close(value):
+        return pytest.approx(value, rel=2e-3, abs=1e-4)
+
+    patched, ranking = done.stage(f"{place}/patching"), done.stage(f"{place}/neurons")
+    for layer, head in np.ndindex(2, 4):
+        found = patched["head_effect"].sel(role="last").values[layer, head]
+        assert found == close(effects("z", layer, (-1, head)).mean())
+    for role, position in (("op1", 2), ("op2", 5), ("last", -1)):
+        found = patched["mlp_effect"].sel(role=role).values[0]
+        assert found == close(effects("mlp_out", 0, position).mean())
+    last = ranking.sel(layer=1)
+    wanted = [effects("mlp_post", 1, (-1, neuron)) for neuron in last["order"].values[:8]]
+    wanted = [values.mean() + values.std() for values in wanted]
+    assert last["effect"].values[last["order"].values[:8]] == close(wanted)
+    assert wanted == sorted(wanted, reverse=True)
+
+
+def check_faithfulness(done, run):
+    place = run.task.place
+    entry = done.summary["operators"]["+"]["places"][place]
+    caches = [done.plain.cache(tokens) for tokens in run.experiment.reference]
+    prompts = [done.asked(row, place) for row in run.chosen["row"].values[12:]]
+
+    def normalized(heads, neurons):
+        def hook(site, layer, value):
+            if site not in ("z", "mlp_post"):
+                return value
+            kept = [h for own, h in heads if own == layer] if site == "z" else neurons[layer]
+            mean = np.mean([cache[site, layer] for cache in caches], 0)
+            mean[:, kept] = value[:, kept]
+            return mean
+
+        logits = np.array([done.plain.logits(tokens, hook)[-1] for tokens, _ in prompts])
+        logits -= logits.mean(1, keepdims=True)
+        return (logits[range(12), [digit for _, digit in prompts]] / logits.max(1)).mean()
+
+    every = dict.fromkeys(range(2), range(48))
+    top = {
+        layer: run.ranking["order"].sel(layer=layer).values[:8]
+        for layer in run.ranking.layer.values
+    }
+    nothing = normalized([], {0: [], 1: []})
+    for name, neurons in (("faithfulness", every), ("neuron_faithfulness", every | top)):
+        wanted = (normalized(entry["heads"], neurons) - nothing) / (1 - nothing)
+        assert entry[name] == pytest.approx(wanted, abs=1e-3)
+    reached = run.circuit["discovery_faithfulness"] >= 0.9
+    assert reached.idxmax() == len(entry["heads"])
+
+
+def check_knockouts(done, run):
+    classified, place = run.classified, run.task.place
+    layers, indices = classified["layer"].values, classified["index"].values
+    rows = classified["op1"].values * 25 + classified["op2"].values
+    match, holds, score = (classified[name].values for name in ("match", "holds", "score"))
+    seen = run.task.rows[run.scorer.rows]
+
+    def survives(row, neurons):
+        def hook(site, layer, value):
+            if site == "mlp_post":
+                value[-1, [indices[n] for n in neurons if layers[n] == layer]] = 0
+            return value
+
+        tokens, digit = done.asked(row, place)
+        return done.plain.logits(tokens, hook)[-1].argmax() == digit
+
+    tested = run.by_prompt["op1"].values * 25 + run.by_prompt["op2"].values
+    assert len(tested) == 12 and not set(tested) & set(seen)
+    zeroed = 0
+    for row, found in zip(
+        tested, run.by_prompt["correct"].sel(choice="associated", n=3).values, strict=True
+    ):
+        best = np.where(match & holds[:, rows == row].T, score, 0).max(1)
+        neurons = []
+        for layer in set(layers):
+            own = [n for n in np.argsort(-best, kind="stable") if layers[n] == layer and best[n]]
+            neurons += own[: min(3, 8 - len(own))]
+        zeroed += len(neurons)
+        assert found == survives(row, neurons)
+    assert zeroed
+
+    # The pool is drawn first from the stage's own generator.
+    rng = run.parent.rng(f"addition/{place}/heuristic_knockout")
+    pool = rng.permutation(np.flatnonzero(run.mapped["correct"] & classified["testable"]))[:100]
+    assert run.by_heuristic.sizes["heuristic"] >= 5
+    for name in run.by_heuristic["heuristic"].values:
+        one = classified.sel(heuristic=name)
+        neurons, satisfied = np.flatnonzero(one["match"]), one["holds"].values[pool]
+        groups = [rows[pool[flags]][:12] for flags in (satisfied, ~satisfied)]
+        wanted = [np.mean([survives(row, neurons) for row in group]) for group in groups]
+        assert run.by_heuristic["accuracy"].sel(heuristic=name).values == pytest.approx(wanted)
+
+
+def check_resuming(done, monkeypatch):
+    monkeypatch.setattr(study, "_sections", lambda *_: [])  # drawn once already
+    stages = done.out / "arrays" / "addition"
+    shutil.rmtree(stages / "units" / "prompt_knockout.zarr")
+    next((stages / "tens" / "heuristics.zarr" / "score").glob("[0-9]*")).unlink()
+    _, log = command("study", done.config, "--model", MODEL, "--out", done.out)
+    again = re.findall(r"addition/(\S+): \d", log)
+    assert again == ["tens/heuristics", "units/prompt_knockout"]
+    resumed = json.loads((done.out / "summary.json").read_text())
+    assert resumed | {"seconds": None} == done.summary | {"seconds": None}
+
+
+def check_refusals(done):
+    before = files(done.out)
+    for change, message in (
+        ({"overrides": {"heuristics.threshold": 0.7}}, "threshold was 0.6 and is now 0.7"),
+        ({"heuristics": [Heuristic("small", "op1 < 5")]}, "heuristics= was None"),
+        ({"model": str(SERIES / "step200")}, "weights was"),
+    ):
+        with pytest.raises(ji.InputError, match=message):
+            run_study(done.config, **{"out": done.out, "model": MODEL, **change})
+        assert files(done.out) == before
+
+
+def test_a_study_of_digits(done, monkeypatch):
+    """One test, so that parallel workers do not each run the study."""
+    check_summary_and_report(done)
+    check_accuracy_and_maps(done)
+    assert [run.task.place for run in done.runs] == ["tens", "units"]
+    for run in done.runs:
+        check_effects(done, run.task.place)
+        check_faithfulness(done, run)
+        check_knockouts(done, run)
+    check_refusals(done)
+    check_resuming(done, monkeypatch)
+
+
+def test_an_untrained_model_stops_early(tmp_path):
+    printed, _ = command("study", "--revision", "step0", "--out", tmp_path)
+    assert printed.count("The model solves too few prompts") == 4
+    operators = json.loads((tmp_path / "summary.json").read_text())["operators"]
+    assert [entry["graded"] for entry in operators.values()] == [256] * 4
+    assert {path.name for path in tmp_path.glob("arrays/*/*")} == {"screen.zarr"}
+    assert "solves too few prompts" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("report.html", "mine", "something else's report.html"),
+        ("manifest.json", "[]", "belongs to something else"),
+        ("manifest.json", '{"format": "jaxinterp.study", "format_version": 2}', "Upgrade"),
+    ],
+)
+def test_a_folder_in_other_use_is_left_alone(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ji.InputError, match=message):
+        run_study(out=tmp_path)
+    assert files(tmp_path) == {tmp_path / name: text.encode()}
+
+
+def test_training_dynamics(tmp_path):
+    config, out = tmp_path / "small.toml", tmp_path / "out"
+    config.write_text(CONFIG.replace('"tens", ', "") + "[dynamics]\n")
+    command("checkpoints", config, "--model", SERIES, "--out", out)
+    summary = json.loads((out / "summary.json").read_text())
+    assert summary["checkpoints"] == ["step0", "step200", "step300", "step500"]
+    assert "too few prompts" in summary["skipped"]["-"]
+    task = summary["tasks"]["addition-units"]
+    assert task["accuracy"] == sorted(task["accuracy"]) and task["accuracy"][-1] > 0.95
+    # The last checkpoint has all of its own heuristics, and the untrained one next to none.
+    assert task["present"][0] < 0.2 and task["present"][-1] == 1
+    faithful = task["faithfulness"]
+    assert faithful["shared"][-1] == faithful["all"][-1] > faithful["none"][-1]
+    assert faithful["all"][0] is None and task["knockout"]["associated"][0] is None
+    assert {path.stem[-3:] for path in (out / "figures").iterdir()} == {"10a", "10b", "10c"}
+    stored = xr.load_dataset(out / "arrays" / "dynamics.zarr", engine="zarr")
+    assert stored["step"].values.tolist() == [0, 200, 300, 500]
+
+    before = files(out)
+    with pytest.raises(ji.InputError, match="seed was 0 and is now 1"):
+        run_dynamics(config, model=str(SERIES), out=out, overrides={"seed": 1})
+    assert files(out) == before
+    _, log = command("checkpoints", config, "--model", SERIES, "--out", out)
+    assert "Checkpoint" not in log
+    assert json.loads((out / "summary.json").read_text()) == summary
