@@ -1,14 +1,14 @@
 """Named arrays at the boundary. This is the only module that imports penzai."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from penzai.core import named_axes
 
 from jaxinterp.errors import InputError
 
-NamedArray = named_axes.NamedArray
+NamedArray: TypeAlias = named_axes.NamedArray
 
 
 def named(array: Any, *axes: str) -> NamedArray:

@@ -72,7 +72,7 @@ def attribute(
     if exact:
         effect = np.abs(np.where(cells.live, values - found.baseline, 0).mean(1))
         order = np.argsort(-effect, kind="stable")
-        top = np.sort(order[cells.measured.any(1)[order]][:exact])
+        top = np.sort(order[cells.measured[order].any(1)][:exact])
         patched = Ledger.empty(problem)
         run_cells(problem, top[cells.live[top].any(1)], patched, budget, chunk, progress)
         values[top], chosen[top] = patched.progress.values[top], True

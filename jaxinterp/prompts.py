@@ -38,7 +38,7 @@ class Prompts:
 
     def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> "Prompts":
         chosen: Any = index if isinstance(index, int | slice) else np.asarray(index)
-        rows = np.atleast_1d(np.arange(len(self))[chosen]) if np.size(chosen) else []
+        rows: Any = np.atleast_1d(np.arange(len(self))[chosen]) if np.size(chosen) else []
         positions = {name: [value[i] for i in rows] for name, value in self.positions.items()}
         return Prompts([self.items[i] for i in rows], positions, bos=self.bos)
 

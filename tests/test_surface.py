@@ -26,6 +26,7 @@ checkpoints train report arithmetic cli __main__ __init__
 """.split()  # noqa: SIM905
 # Their constructors and fields are the package's own business: users get them from functions.
 OPAQUE = ("Edit", "Selection", "Metric", "Model", "InputError", "NamedArray")
+SIZES = ("vocab", "context", "width", "layers", "heads", "kv_heads", "head_dim", "neurons")
 INTERNAL = ("Model.network", "NamedArray.")
 
 
@@ -55,7 +56,8 @@ def describe(path, value):
 
 def surface():
     yield from describe("ji", ji)
-    yield "ji.Model.spec: " + " ".join(f.name for f in dataclasses.fields(Spec) if f.type is int)
+    sizes = [field.name for field in dataclasses.fields(Spec)]
+    yield "ji.Model.spec: " + " ".join(name for name in SIZES if name in {*dir(Spec), *sizes})
     for name, command in typer.main.get_command(cli.app).commands.items():
         for parameter in command.params:
             yield f"jaxinterp {name} {' '.join(parameter.opts)}"

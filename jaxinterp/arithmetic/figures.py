@@ -70,8 +70,8 @@ def _maps(
             else:
                 labels = [plain(text) for text in values[dim].values]
                 turned = axis is ax.xaxis and len(maps) > 2 and not wide
-                small = {"fontsize": "small"} if len(labels) > 12 else {}
-                axis.set_ticks(range(len(labels)), labels, rotation=45 * turned, **small)
+                size = "small" if len(labels) > 12 else "medium"
+                axis.set_ticks(range(len(labels)), labels, rotation=45 * turned, fontsize=size)
         ax.set_title(name)
     bar = figure.colorbar(image, ax=axes, label=label)
     if not shares:

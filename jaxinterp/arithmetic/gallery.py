@@ -39,7 +39,7 @@ def _promoted(run: TaskRun, neuron: int) -> str:
 def _chosen(run: TaskRun) -> list[int]:
     """The neurons of highest rank, taking each type of heuristic, and none, in turn."""
     turns: dict[str, int] = {}
-    order = []
+    order: list[tuple[int, bool, int, int]] = []
     for neuron in np.lexsort((-run.mapped["layer"].values, run.mapped["rank"].values)).tolist():
         best = _matched(run, neuron)[:1]
         kind = str(run.classified["kind"].values[best[0]]) if len(best) else ""

@@ -225,8 +225,8 @@ class TaskRun:
     def score(
         self, mapped: xr.Dataset, shuffle: np.random.Generator | None = None
     ) -> tuple[xr.Dataset, list[Rule]]:
-        arrays = (mapped[name].values for name in ("activation", "logit", "answer"))
-        return self.scorer.score(*arrays, shuffle=shuffle)
+        activation, logit, answer = (mapped[k].values for k in ("activation", "logit", "answer"))
+        return self.scorer.score(activation, logit, answer, shuffle=shuffle)
 
     @cached_property
     def classified(self) -> xr.Dataset:
@@ -243,7 +243,7 @@ class TaskRun:
                 testable=("prompt", self.parent.held_out[self.task.rows] | (how.held_out == 0)),
             )
             where = {name: self.mapped[name].variable for name in ("layer", "index")}
-            return result.assign_coords(**where, **grid.coords())
+            return result.assign_coords(where).assign_coords(grid.coords())
 
         # A function counts by what it does on the grid.
         own = [(r.name, r.direct, r.holds(grid)) for r in self.rules if r.kind == "custom"]

@@ -44,7 +44,7 @@ def verdict_table(
         value, low, high, bar = (number(found[key]) for key in ("value", "low", "high", "bar"))
         return Verdict(found["verdict"], f"{value} ({low} to {high})\nbar {bar}")
 
-    rows = [
+    rows: list[list[str | Verdict]] = [
         [
             f"{claim.text}\nMeasure: {claim.measure}. Bar: {claim.bar}.",
             claim.paper,

@@ -60,7 +60,9 @@ def run_study(
         model = ji.load(settings.model, revision=settings.revision, dtype=settings.dtype, mesh=mesh)
 
     grids = Grids(settings.prompts, model.tokenizer)
-    runs = {op: OperatorRun(model, grids, op, settings, stages, own) for op in settings.operators}
+    runs: dict[str, OperatorRun] = {
+        op: OperatorRun(model, grids, op, settings, stages, own) for op in settings.operators
+    }
     weights = weights_digest(model.network)
     claim_folder(out, _FORMAT, {"weights": weights, **identity})
     operators = {operator: summarize(run) for operator, run in runs.items()}
@@ -90,7 +92,7 @@ def run_study(
 
 def check_settings(settings: StudySettings, own: Sequence[Heuristic]) -> dict[str, Grid]:
     """Find what is wrong with the heuristics before any weight is fetched. Returns the grids."""
-    grids = {operator: make_grid(operator, settings.prompts) for operator in settings.operators}
+    grids: dict[str, Grid] = {op: make_grid(op, settings.prompts) for op in settings.operators}
     if own or settings.heuristics.custom:
         for grid in filter(len, grids.values()):
             catalogue(grid, settings.heuristics, own)

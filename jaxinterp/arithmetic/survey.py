@@ -62,7 +62,7 @@ def solves(model: Model, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
     for block, real in blocks(rows):
         right, _ = _pass(model, tokens, block, (), grade=True)
         assert right is not None
-        parts.append(right.all(1)[:real])
+        parts.append(right[:real].all(1))
     return np.concatenate(parts)
 
 
@@ -159,7 +159,7 @@ def map_neurons(
         rights += [] if right is None else [right[:real]]
     activation[digit_of[:, None] >= tokens.answer_lengths] = np.nan
 
-    values = {}
+    values: dict[int, int] = {}
     for task in tokens.tasks(np.unique(table["place"].values).tolist()):
         values |= dict(zip(task.answers(task.rows), task.values(task.rows).tolist(), strict=True))
     ids = sorted(values)
@@ -172,7 +172,8 @@ def map_neurons(
     result = table.assign(
         activation=(("neuron", "prompt"), activation),
         logit=(("neuron", "token"), np.concatenate(logits)[back]),
-    ).assign_coords(token=ids, value=("token", [values[i] for i in ids]), **tokens.grid.coords())
+    ).assign_coords({"token": ids, "value": ("token", [values[i] for i in ids])})
+    result = result.assign_coords(tokens.grid.coords())
     if grade:
         right = np.concatenate(rights)
         result["correct"] = "prompt", right.all(1)

@@ -65,7 +65,7 @@ class Store:
             group: [{"name": name, "dims": x.dims, "attrs": x.attrs} for name, x in arrays.items()]
             for group, arrays in groups.items()
         }
-        header = vars(outcome) | {"version": checkpoint.version}
+        header: dict[str, Any] = vars(outcome) | {"version": checkpoint.version}
         header["layout"] = layout | {"attrs": header.pop("values").attrs}
         text = json.dumps(header, default=_jsonable)
         arrays = [array.values for group in groups.values() for array in group.values()]
@@ -76,7 +76,8 @@ class Store:
     def write_result(self, result: xr.Dataset) -> None:
         path, partial = self.folder / "result.zarr", self.folder / ".result.partial"
         result = result.copy()
-        for holder in (result, *result.variables.values()):
+        holders: list[xr.Dataset | xr.Variable] = [result, *result.variables.values()]
+        for holder in holders:
             holder.attrs = json.loads(json.dumps(holder.attrs, default=_jsonable))
         try:
             # Version 3 of Zarr has no settled type for text.

@@ -51,7 +51,7 @@ def input_matrices(spec: Spec) -> tuple[str, ...]:
 
 def projections(spec: Spec, w: Weights, x: RankOne) -> dict[str, Array]:
     """The sites that those matrices give, for a block whose input is `x`."""
-    found = {}
+    found: dict[str, Array] = {}
     for name in input_matrices(spec):
         own_norm = name == "up" and spec.wiring == "parallel"
         y = x.normed(spec, w, "mlp_norm" if own_norm else "attn_norm").times(w[name], "eo")

@@ -98,7 +98,7 @@ class Taps:
 class Tapping:
     """Carries out a stage's `Taps` as the block calls it, and keeps what is to be recorded."""
 
-    def __init__(self, taps: Taps, w: Weights, keep: jax.Array | None = None) -> None:
+    def __init__(self, taps: Taps, w: Weights, keep: Any = None) -> None:
         self.taps, self.w, self.keep = taps, w, keep
         self.recorded: dict[str, Any] = {}
 

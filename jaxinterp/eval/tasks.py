@@ -86,7 +86,8 @@ def _choose(
                 yield pair
 
     if (high - low + 1) ** 2 <= _MAX_PAIRS:
-        pairs = list(filter(allowed, itertools.product(range(low, high + 1), repeat=2)))
+        operands = range(low, high + 1)
+        pairs = list(filter(allowed, itertools.product(operands, operands)))
     elif count is None or count > _MAX_PAIRS // 2:
         raise InputError(
             f"Operands from {low} to {high} give too many problems to list. "

@@ -140,8 +140,8 @@ def _delimited_rows(
                 stacklevel=2,
             )
             padded = False
-        filled = {name: cells[i] for i, name in kept.items() if i < len(cells) and cells[i]}
-        yield Row(path, line, filled, delimiter)
+        filled = ((name, cells[i]) for i, name in kept.items() if i < len(cells) and cells[i])
+        yield Row(path, line, dict(filled), delimiter)
 
 
 def _find_header(

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxinterp.models.network import Weights
 from jaxinterp.models.spec import Attention, Rope, Spec
@@ -42,7 +42,7 @@ class View(NamedTuple):
 
     positions: Int[Array, "prompt key"]
     visible: Bool[Array, "prompt slot key"]
-    keep: Int[Array, " kept"] | None = None  # the only slots whose output is needed
+    keep: Int[ArrayLike, " kept"] | None = None  # the only slots whose output is needed
 
 
 def block(

@@ -142,7 +142,7 @@ def _label(axis: Axis, panel: xr.DataArray, dim: Hashable | None, most: int) -> 
         return
     labels = panel[dim].values
     numeric = labels.dtype.kind in "iuf"
-    across = axis.axis_name == "x"
+    across = axis is axis.axes.xaxis
     if not numeric:
         most = _MAX_NAMES * most // _MAX_TICKS // (1 if across else 2)
     elif across and len(str(labels[-1])) > 2:

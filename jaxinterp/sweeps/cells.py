@@ -107,7 +107,7 @@ class Cells:
         order = [self.given, "layer", "position", self.unit_axis]
         present = [a for a in order if a is not None and (a == self.given or self.sweeps(a))]
         numbers = numbers.transpose([list(self.coords).index(a) for a in dict.fromkeys(present)])
-        sizes = [len(self.coords[a]) if self.sweeps(str(a)) else 1 for a in order[1:]]
+        sizes = [len(self.coords[str(a)]) if self.sweeps(str(a)) else 1 for a in order[1:]]
         numbers = numbers.reshape(len(self.regions), *sizes)
         for region, by_layer in zip(self.regions, numbers, strict=True):
             for site in region.sites:
@@ -219,7 +219,8 @@ def _axis_cells(edit: Bound, over: Any) -> Cells:
     axes = [over] if isinstance(over, str) else over
     if not isinstance(axes, list | tuple) or not axes or len({*map(str, axes)}) != len(axes):
         raise InputError(f'over={over!r} must name distinct axes, such as ("layer", "head").')
-    coords, columns = {}, None
+    coords: dict[str, Any] = {}
+    columns = None
     for axis in axes:
         if axis not in AXES:
             raise InputError(f"A sweep cannot run over {axis!r}. {suggest(axis, AXES)}")

@@ -50,7 +50,8 @@ def shared_start(problem: Problem) -> int:
         return 0
     prompt = base.cut(base.width)
     same = ((prompt.tokens == source.tokens) & (prompt.positions == source.positions)).all(0)
-    limit = min(np.append(same, False).argmin(), problem.background.first_column, base.width - 1)
+    limit = min(int(np.append(same, False).argmin()), problem.background.first_column)
+    limit = min(limit, base.width - 1)
     for columns in problem.edit.other_columns.values():
         needed = (columns >= 0) & (np.arange(base.width) >= problem.cells.start.min())
         limit = min(limit, columns[needed].min(initial=limit))

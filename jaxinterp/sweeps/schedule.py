@@ -71,7 +71,7 @@ def _run_tiles(
 ) -> Iterator[Tile]:
     """Run the tiles, of which the first hold the controls, and yield each once it is written."""
     scorer, real = problem.scorer, span.stop - span.start
-    controls = sum((tile.cells < 0).any() for tile in tiles)
+    controls = sum(1 for tile in tiles if (tile.cells < 0).any())
     results = (
         (t, np.asarray(raw)[:real, : len(t.cells)].swapaxes(0, 1))
         for t, raw in _ahead(runner, tiles)
