@@ -89,7 +89,7 @@ def fit(
     result = xr.Dataset(coords={"prompt": task.test, "target": ("prompt", task.labels[task.test])})
     for name in parts[0]:
         data = np.concatenate([part[name] for part in parts])
-        result[name] = (*axes, *trailing.get(name, [])), data.reshape(*grid, *data.shape[1:])
+        result[name] = (*axes, *trailing.get(name, [])), data.reshape(grid + data.shape[1:])
     if "label" in result.dims:
         result = result.assign_coords(label=task.classes)
     trained = task.y[task.train]

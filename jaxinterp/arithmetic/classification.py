@@ -69,8 +69,9 @@ def classify(
     weights = None if logits is None else _matrix(logits, "logits")
     shapes = {values.shape[1:], grid.op1.shape, grid.op2.shape}
     if len(shapes) > 1 or (weights is not None and weights.shape != values.shape):
+        given = "" if weights is None else f", logits {weights.shape}"
         raise InputError(
-            f"activations has the shape {values.shape}, logits {getattr(weights, 'shape', None)}, op1 "
+            f"activations has the shape {values.shape}{given}, op1 "
             f"{grid.op1.shape} and op2 {grid.op2.shape}. Give [neuron, prompt] for the first two "
             "and [prompt] for the others."
         )

@@ -21,7 +21,7 @@ def split(tokenizer, operator="+"):
     return tokenize(make_grid(operator, PromptSettings(max_operand=59)), TEMPLATE, tokenizer)
 
 
-@pytest.mark.parametrize(("operator", "python"), zip("+-*/", ["+", "-", "*", "//"], strict=True))
+@pytest.mark.parametrize(("operator", "python"), [("+", "+"), ("-", "-"), ("*", "*"), ("/", "//")])
 def test_the_grid_is_every_problem_within_the_limits(operator, python):
     grid = make_grid(operator, PromptSettings(max_operand=12, max_result=20))
     pairs = [(a, b) for a in range(13) for b in range(operator == "/", 13)]
