@@ -159,8 +159,10 @@ def _entry(found: dict[str, Estimate]) -> dict[str, Any]:
 
 def _details(run: TaskRun) -> dict[str, Any]:
     rng = run.parent.rng(f"{run.task.name}/permutations")
+    # Sorted, because a stage read from disk lists its variables in another order.
     tests = {
-        name: estimates.paired_test(rng, *pairs.values) for name, pairs in run.failures.items()
+        name: estimates.paired_test(rng, *run.failures[name].values)
+        for name in sorted(map(str, run.failures))
     }
     return {
         "heads": run.circuit["ranked"].values[: run.circuit.attrs["size"]].tolist(),
