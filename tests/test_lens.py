@@ -28,7 +28,7 @@ def test_the_last_stream_gives_the_models_logits(family, monkeypatch):
     np.testing.assert_allclose(raw.isel(layer=-1), logits, atol=1e-4)
     some = ji.lens.residual(model, stream, tokens=[9, 4]).isel(layer=-1)
     np.testing.assert_allclose(some, centre(logits)[:, [9, 4]], atol=1e-4)
-    monkeypatch.setattr(ji.lens, "_BLOCK", 4 * 101)  # 6 rows, so the second block is padded
+    monkeypatch.setattr(ji.lens.logits, "_BLOCK", 4 * 101)  # 6 rows, so the second block is padded
     top = ji.lens.residual(model, stream, top=3).isel(layer=-1)
     np.testing.assert_array_equal(top.vocab, np.argsort(-logits)[:, :3])
     np.testing.assert_allclose(top, -np.sort(-centre(logits))[:, :3], atol=1e-4)
@@ -55,6 +55,9 @@ def test_a_dominant_neuron_moves_the_logits_along_its_lens(family):
     )
     top = ji.lens.neurons(model, -1, 11, top=2)
     assert top.dims == ("rank",) and top.vocab.values.tolist() == np.argsort(-moved)[:2].tolist()
+    bottom = ji.lens.neurons(model, -1, 11, top=-2)
+    assert bottom.vocab.values.tolist() == np.argsort(moved)[:2].tolist()
+    np.testing.assert_allclose(bottom, np.sort(lens)[:2], atol=1e-5)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

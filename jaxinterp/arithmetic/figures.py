@@ -113,7 +113,7 @@ def probes(runs: Runs) -> Figure:
 
 def _count_axis(ax: Axes, top: int, label: str) -> None:
     base = 2 if top <= 32 else 4
-    ticks = [0, *(base**i for i in range(12) if base**i <= top / 2), top]
+    ticks = [0, *(base**i for i in range(12) if base**i <= top / base), top]
     ax.set_xscale("symlog", linthresh=1, linscale=0.3)
     ax.set_xticks(ticks, [str(tick) for tick in ticks])
     ax.minorticks_off()

@@ -32,8 +32,12 @@ def _heuristics(run: TaskRun, neuron: int, among: np.ndarray | bool = True) -> s
     return "; ".join(shown + [f"{more} more"] * (more > 0)) or "none"
 
 
-def _promoted(run: TaskRun, neuron: int) -> str:
-    return " ".join(repr(str(token)) for token in run.mapped["promoted"].values[neuron])
+def _promoted(run: TaskRun, neuron: int, prompt: int | None = None) -> str:
+    """The tokens that gain most on a prompt, by default the one where the neuron is strongest."""
+    activation = run.mapped["activation"].values[neuron]
+    negative = activation[np.abs(activation).argmax() if prompt is None else prompt] < 0
+    tokens = run.mapped["suppressed" if negative else "promoted"].values[neuron]
+    return " ".join(repr(str(token)) for token in tokens)
 
 
 def _chosen(run: TaskRun) -> list[int]:
@@ -51,7 +55,8 @@ def _chosen(run: TaskRun) -> list[int]:
 def gallery(runs: Sequence[TaskRun]) -> Section:
     parts: list[str | Table | Picture] = [
         "Top neurons, named layer.index, chosen by rank from each type of heuristic in turn. The "
-        "arrays hold the map, heuristics and promoted tokens of every top neuron."
+        "promoted tokens are those that gain most where the neuron is strongest, which may be "
+        "below 0. The arrays hold the map, heuristics and tokens of every top neuron."
     ]
     for run in runs:
         neurons = _chosen(run)
@@ -94,7 +99,7 @@ def explain(runs: Sequence[TaskRun], row: int) -> Section:
                 f"{activation[n]:.3g}",
                 f"{added[n]:.3g}",
                 _heuristics(run, n, holds),
-                _promoted(run, n),
+                _promoted(run, n, prompt),
             ]
             for n in strongest[:_NEURONS_EXPLAINING]
         ]

@@ -178,9 +178,10 @@ def map_neurons(
         right = np.concatenate(rights)
         result["correct"] = "prompt", right.all(1)
         result["digit_correct"] = ("prompt", "digits_after"), right[:, :-1]
-        tops = [lens.neurons(model, layer, own, top=_PROMOTED) for layer, own in by_layer]
-        texts = np.concatenate([top["token"].values for top in tops])[back]
-        result["promoted"] = ("neuron", "promoted_rank"), texts.astype(str)
+        for name, count in (("promoted", _PROMOTED), ("suppressed", -_PROMOTED)):
+            ends = [lens.neurons(model, layer, own, top=count) for layer, own in by_layer]
+            texts = np.concatenate([end["token"].values for end in ends])[back]
+            result[name] = ("neuron", "token_rank"), texts.astype(str)
     return result
 
 

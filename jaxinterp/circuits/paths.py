@@ -6,14 +6,13 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from jax.sharding import Mesh
 
 from jaxinterp.edits import Edit
 from jaxinterp.engine import costs
-from jaxinterp.engine.readout import VOCAB_BLOCK, Readout
+from jaxinterp.engine.readout import VOCAB_BLOCK
 from jaxinterp.engine.regions import Region, is_traced
 from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.step import Op, Taps, compute_stage, stage_parts, step
@@ -21,7 +20,7 @@ from jaxinterp.errors import InputError
 from jaxinterp.model import Model
 from jaxinterp.models.block import View
 from jaxinterp.models.network import Weights
-from jaxinterp.models.sharding import replicate, split_work
+from jaxinterp.models.sharding import split_work
 from jaxinterp.models.spec import Attention, Spec
 from jaxinterp.prompts import PromptsLike
 from jaxinterp.selections import Selection, as_selection
@@ -194,11 +193,10 @@ class _Runner:
             self.held += ("mlp_post" if "mlp_post" in edited else "mlp_out",)
         entries = set(range(plan.entry, self.layers + 1))
         self.base = BaseRun(problem, rows, entries, self.held, whole=False)
-        self.readout = jax.device_put(self.base.scorer.readout)
 
     def __call__(self, tile: _Tile) -> jax.Array:
         """The readout's numbers [prompt, cell, answer]."""
-        base, scored = self.base, self.base.scorer.columns
+        base = self.base
         slots = base.slots(tile.starts, self.plan.slots)
         view = slots.view(base.batch)
         patches = dict(self._first_pass(tile, slots, view))
@@ -207,14 +205,7 @@ class _Runner:
         for stage in range(first, self.layers + 1):
             taps = Taps(patches.get(stage, ()))
             x, _ = step(base.network, stage, x, view, base.past.get(stage), taps)
-        # A scored column before a cell's first is taken from the unedited run.
-        picks = np.tile(scored - base.first, (self.plan.width, 1))
-        own = np.flatnonzero(np.isin(slots.columns, scored) & (slots.run >= 0))
-        picks[slots.run[own], np.searchsorted(scored, slots.columns[own])] = (
-            base.final.shape[1] + own
-        )
-        outer, mesh = base.network.outer, base.network.mesh
-        return _score(outer, self.readout, base.final, x, picks, scored - base.first, mesh)
+        return base.score(x, slots, self.plan.width)
 
     def _first_pass(
         self, tile: _Tile, slots: Slots, view: View
@@ -279,17 +270,3 @@ def _held_step(
     own = View(view.positions[:, -x.shape[1] :], view.visible[:, :, -x.shape[1] :])
     x, _ = compute_stage(spec, part, w, split_work(mesh, x), own, None, tap)
     return split_work(mesh, x), tap.found
-
-
-@partial(jax.jit, static_argnums=6)
-def _score(
-    outer: Weights,
-    readout: Readout,
-    base: jax.Array,
-    own: jax.Array,
-    picks: jax.Array,
-    unedited: jax.Array,
-    mesh: Mesh | None,
-) -> jax.Array:
-    hidden = jnp.concatenate([base, own], 1)[:, picks]
-    return replicate(mesh, readout(outer, hidden, base[:, None, unedited]))

@@ -13,7 +13,6 @@ from jaxinterp.engine.rank_one import RankOne
 from jaxinterp.engine.readout import Readout
 from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.step import KEYS_VALUES, NEURON_CHANGE, Op, Taps, step
-from jaxinterp.models.block import View
 from jaxinterp.models.network import Weights
 from jaxinterp.models.sharding import replicate
 from jaxinterp.models.spec import Spec
@@ -59,6 +58,7 @@ class BaseRun:
             elif stage in entries or site == "final_norm":
                 self.values[stage, site] = value
         self.final = self.values[layers, "final_norm"]
+        self.readout = jax.device_put(self.scorer.readout)
         shared = shared_start(problem)
         self.edit = problem.edit.take(rows, (shared, self.past) if shared else None)
 
@@ -68,6 +68,21 @@ class BaseRun:
 
     def input(self, stage: int, slots: Slots) -> jax.Array:
         return _take_slots(self.values[stage, INPUT], slots.columns - self.first)
+
+    def scored(self, slots: Slots) -> np.ndarray:
+        return np.flatnonzero(np.isin(slots.columns, self.scorer.columns) & (slots.run >= 0))
+
+    def score(
+        self, x: jax.Array, slots: Slots, cells: int, rank_one: RankOne | None = None
+    ) -> jax.Array:
+        """The readout's numbers [prompt, cell, answer], from the slots' final hidden states."""
+        network, own, columns = self.network, self.scored(slots), self.scorer.columns
+        # Places count through this run's columns, which stand in before a cell's first, and then x.
+        picks = np.tile(columns - self.first, (cells, 1))
+        places = self.final.shape[1] + own
+        picks[slots.run[own], np.searchsorted(columns, slots.columns[own])] = places
+        hidden = self.final, x, picks, columns - self.first
+        return _score(network.spec, network.mesh, network.outer, self.readout, *hidden, rank_one)
 
 
 class TileRunner:
@@ -80,7 +95,6 @@ class TileRunner:
         self.base, self.start = base, min(int(tile.starts.min()) for tile in plan.tiles)
         reached = base.slots([self.start])
         self.unedited = {stage: base.input(stage, reached) for stage in after}
-        self.readout = jax.device_put(self.base.scorer.readout)
         self.rng = np.random.default_rng(0)
 
     def __call__(self, tile: Tile) -> jax.Array:
@@ -88,46 +102,34 @@ class TileRunner:
         base, layers = self.base, self.base.network.spec.layers
         slots = base.slots(tile.starts, self.plan.slots)
         cells = np.where(slots.run >= 0, tile.cells[slots.run], -1)
-        keep, picks = self._scored(tile, slots)
         view, x = slots.view(base.batch), base.input(tile.entry, slots)
-        narrow_at, rank_one = max(layers - 1, tile.entry), None
+        rank_one = None
         for stage in range(tile.entry, layers + 1):
-            if stage == narrow_at + 1 and keep is not None:
-                slots, cells = slots.take(keep), cells[keep]
-            shown = View(*view[:2], keep if stage == narrow_at else None)
+            keep = self._kept(slots) if stage == max(layers - 1, tile.entry) else None
             past = base.past.get(stage) if slots.past else None
             taps = self._taps(tile, stage, slots, cells)
             if stage < layers:
                 taps, rank_one = replace(taps, rank_one=rank_one), None
-            x, recorded = step(base.network, stage, x, shown, past, taps)
+            x, recorded = step(base.network, stage, x, view._replace(keep=keep), past, taps)
+            if keep is not None:
+                slots, cells = slots.take(keep), cells[keep]
             if NEURON_CHANGE in recorded and self.unedited:
                 columns = slots.columns - self.start
                 rank_one = RankOne(self.unedited[stage + 1], columns, *recorded[NEURON_CHANGE])
             if stage == tile.entry and JITTERED in tile.cells:
-                own = cells[keep] if stage == narrow_at and keep is not None else cells
-                x = self._jitter(x, own == JITTERED)
-        scored, network = base.scorer.columns, base.network
-        if rank_one is not None and self.readout.kind == "log_prob":
-            rank_one = rank_one._replace(columns=scored - self.start)
+                x = self._jitter(x, cells == JITTERED)
+        if rank_one is not None and base.readout.kind == "log_prob":
+            rank_one = rank_one._replace(columns=base.scorer.columns - self.start)
         else:
             rank_one = None
-        hidden = base.final, x, picks, scored - base.first
-        return _score(network.spec, network.mesh, network.outer, self.readout, *hidden, rank_one)
+        return base.score(x, slots, self.plan.width, rank_one)
 
-    def _scored(self, tile: Tile, slots: Slots) -> tuple[np.ndarray | None, np.ndarray]:
-        """The slots that the last layer must compute, and where each cell's scored columns are.
-
-        The places [cell, scored] count through the base run's columns and then those slots.
-        """
-        base, scored = self.base, self.base.scorer.columns
-        wanted = np.flatnonzero(np.isin(slots.columns, scored) & (slots.run >= 0))
-        size = self.plan.width * len(scored)
-        keep = np.resize(wanted, size) if len(wanted) else np.zeros(size, int)
-        narrow = size < len(slots) and not base.whole
-        picks = np.tile(scored - base.first, (self.plan.width, 1))
-        places = base.final.shape[1] + (np.arange(len(wanted)) if narrow else wanted)
-        picks[slots.run[wanted], np.searchsorted(scored, slots.columns[wanted])] = places
-        return (keep if narrow else None), picks
+    def _kept(self, slots: Slots) -> np.ndarray | None:
+        """The slots that the last layer must compute, if they are fewer than all."""
+        size = self.plan.width * len(self.base.scorer.columns)
+        if size >= len(slots) or self.base.whole:
+            return None
+        return np.resize(self.base.scored(slots), size)
 
     def _taps(self, tile: Tile, stage: int, slots: Slots, cells: np.ndarray) -> Taps:
         base, entering = self.base, stage == tile.entry

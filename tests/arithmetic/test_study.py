@@ -122,6 +122,8 @@ def check_accuracy_and_maps(done):
             assert found == pytest.approx(wanted, abs=1e-4)
         logits = outer["unembed"] @ (done.plain.blocks[layer]["down"][index] * outer["final_norm"])
         assert maps["logit"].values[neuron] == pytest.approx(logits[:10] - logits.mean(), abs=1e-4)
+        ends = [done.model.tokenizer.decode([token]) for token in logits.argsort()[[-1, 0]]]
+        assert [maps[name].values[neuron, 0] for name in ("promoted", "suppressed")] == ends
 
 
 def check_effects(done, place):

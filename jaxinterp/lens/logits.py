@@ -1,4 +1,4 @@
-"""The logit lens and direct logit attribution: what a part of the model says about each token."""
+"""The logit lens: what a stream or a neuron says about each token."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,16 +11,11 @@ import xarray as xr
 from jaxtyping import Array, Float, Int
 
 from jaxinterp.arrays import NamedArray, is_named, sizes
-from jaxinterp.attention import head_scores
 from jaxinterp.errors import InputError, size_text
-from jaxinterp.model import Model, codec
+from jaxinterp.model import Model
 from jaxinterp.models import block
 from jaxinterp.models.network import Weights
 from jaxinterp.models.spec import Spec
-from jaxinterp.prompts import as_prompts
-from jaxinterp.selections import at
-
-__all__ = ["direct_attribution", "head_scores", "neurons", "residual"]
 
 _BLOCK = 2**25  # logits formed at once
 _LARGEST_RESULT = 4e9  # bytes
@@ -39,8 +34,9 @@ def residual(
     """The logits that a recorded residual stream gives through the final norm and unembedding.
 
     The `embed` axis becomes `vocab`: every token, or `tokens` (ids, or texts of one token each).
-    With `top=k` it becomes `rank`: the k largest. The coordinates `vocab` and `token` hold ids and
-    texts. Logits are `centred` to average 0 over the whole vocabulary.
+    With `top=k` it becomes `rank`: the k largest, and with `top=-k` the k smallest. The
+    coordinates `vocab` and `token` hold ids and texts. Logits are `centred` to average 0 over the
+    whole vocabulary.
     """
     have = sizes(stream) if is_named(stream) else {}
     if have.get("embed") != model.spec.width or stream.positional_shape:
@@ -69,106 +65,20 @@ def neurons(
     spec = model.spec
     w = model.network.blocks[int(_indices(layer, spec.layers, "layer", single=True))]
     chosen = np.arange(spec.neurons) if neuron is None else _indices(neuron, spec.neurons, "neuron")
-    vectors = _host(w["down"])[chosen]
+    vectors = on_host(w["down"])[chosen]
     if spec.wiring == "post_norm":
-        vectors = _centre(spec, vectors) * _host(w["mlp_norm"])
-    vectors = _centre(spec, vectors) * _host(model.network.outer["final_norm"])
+        vectors = centre(spec, vectors) * on_host(w["mlp_norm"])
+    vectors = centre(spec, vectors) * on_host(model.network.outer["final_norm"])
     axes = ["neuron"] * chosen.ndim
     result = _read(model, vectors, axes, tokens, top, centred=True, bias=False)
     return result.assign_coords(neuron=(axes, chosen), layer=layer % spec.layers)
 
 
-def direct_attribution(
-    model: Model,
-    prompts: Any,
-    answers: Any,
-    distractors: Any = None,
-    *,
-    by_neuron: bool = False,
-    centred: bool = True,
-) -> xr.Dataset:
-    """What each head and MLP adds straight to the answer's logit at the last position.
-
-    Per prompt, `heads`, `mlps`, `embedding` and `bias` (of attention outputs, norms and the
-    unembedding) sum to `logit`: the answer's minus the distractor's, or else the answer's own,
-    `centred` over the vocabulary. Each norm divides by what it did in the real run. `by_neuron`
-    adds `neurons`, which sum to `mlps` but for the MLP's output bias.
-    """
-    spec, outer = model.spec, model.network.outer
-    column, offset = _columns(outer, _answer_ids(model, prompts, answers))
-    if distractors is not None:
-        other, other_offset = _columns(outer, _answer_ids(model, prompts, distractors))
-        column, offset = column - other, offset - other_offset
-    elif centred:
-        other, other_offset = map(_host, _mean_column(outer))
-        column, offset = column - other, offset - other_offset
-
-    post_norm = spec.wiring == "post_norm"
-    # The same sites in every layer, though one stream would do, so that the block compiles once.
-    where = at("z", position=-1) | at("mlp_out", position=-1)
-    where |= at("resid_pre", position=-1) | at("resid_post", position=-1)
-    if by_neuron:
-        where |= at("mlp_post", position=-1)
-    recorded = model.record(prompts, where)
-
-    def get(site: str, *axes: str) -> np.ndarray:
-        return _host(recorded[site].unwrap(*axes))
-
-    first = get("resid_pre", "layer", "prompt", "embed")[0]
-    final = get("resid_post", "layer", "prompt", "embed")[-1]
-    reader, constant = _through_norm(spec, outer, "final_norm", final, column)
-    bias = offset + constant
-    logit = np.vecdot(final, reader) + bias
-    z = get("z", "layer", "prompt", "head", "head_dim")
-    post = get("mlp_post", "layer", "prompt", "neuron") if by_neuron else None
-    heads, cells = [], []
-    for layer, w in enumerate(model.network.blocks):
-        out, out_bias = _host(w["o"]), _host(w.get("o_bias", np.zeros(spec.width)))
-        attn_reader = mlp_reader = reader
-        if post_norm:
-            summed = z[layer].reshape(len(reader), -1) @ out + out_bias
-            attn_reader, constant = _through_norm(spec, w, "attn_norm", summed, reader)
-            bias = bias + constant
-        bias = bias + attn_reader @ out_bias
-        heads.append(np.vecdot(z[layer], (attn_reader @ out.T).reshape(z[layer].shape)))
-        if post is not None:
-            down = _host(w["down"])
-            if post_norm:
-                summed = post[layer] @ down + _host(w.get("down_bias", 0.0))
-                mlp_reader, _ = _through_norm(spec, w, "mlp_norm", summed, reader)
-            cells.append(post[layer] * (mlp_reader @ down.T))
-
-    result = xr.Dataset(
-        {
-            "heads": (("layer", "head", "prompt"), np.stack(heads).swapaxes(1, 2)),
-            "mlps": (
-                ("layer", "prompt"),
-                np.vecdot(get("mlp_out", "layer", "prompt", "embed"), reader),
-            ),
-            "embedding": ("prompt", np.vecdot(first, reader)),
-            "bias": ("prompt", bias),
-            "logit": ("prompt", logit),
-        }
-    )
-    if by_neuron:
-        result["neurons"] = ("layer", "neuron", "prompt"), np.stack(cells).swapaxes(1, 2)
-    return result.assign_coords({axis: np.arange(size) for axis, size in result.sizes.items()})
-
-
-def _through_norm(
-    spec: Spec, w: Weights, name: str, x: np.ndarray, reader: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """`r` and `c` such that `norm(x) . reader = x . r + c`, with the norm's scale held fixed."""
-    scale = np.sqrt(np.square(_centre(spec, x)).mean(-1, keepdims=True) + spec.norm_eps)
-    constant = reader @ _host(w.get(f"{name}_bias", np.zeros(spec.width)))
-    return _centre(spec, reader * _host(w[name])) / scale, constant
-
-
-def _centre(spec: Spec, x: np.ndarray) -> np.ndarray:
+def centre(spec: Spec, x: np.ndarray) -> np.ndarray:
     return x - x.mean(-1, keepdims=True) if spec.norm == "layer" else x
 
 
-def _host(x: Any) -> np.ndarray:
+def on_host(x: Any) -> np.ndarray:
     return np.asarray(x, np.float32)
 
 
@@ -185,15 +95,15 @@ def _read(
     """Unembed `vectors`, which are past the final norm, a block of rows at a time."""
     chosen = None if tokens is None else _token_ids(model, tokens)
     ids = np.arange(model.spec.vocab) if chosen is None else chosen
-    if top is not None and not (isinstance(top, int | np.integer) and 1 <= top <= len(ids)):
-        raise InputError(f"top is {top!r}. Give an integer from 1 to {len(ids)}.")
+    if top is not None and not (isinstance(top, int | np.integer) and 1 <= abs(top) <= len(ids)):
+        raise InputError(f"top is {top!r}. Give an integer from 1 to {len(ids)}, or its negative.")
     rows = vectors.reshape(-1, vectors.shape[-1])
-    size = 4 * len(rows) * (len(ids) if top is None else top)
+    size = 4 * len(rows) * (len(ids) if top is None else abs(top))
     if size > _LARGEST_RESULT:
         raise InputError(f"These logits would take {size_text(size)}. Give tokens= or top=.")
 
     outer = model.network.outer
-    origin = _mean_column(outer) if centred else None
+    origin = mean_column(outer) if centred else None
     step = min(len(rows), max(1, _BLOCK // len(ids)))
     padded = np.pad(rows, ((0, -len(rows) % step), (0, 0)))
     parts = [
@@ -220,7 +130,7 @@ def _final_norm(spec: Spec, outer: Weights, x: Array) -> Array:
 
 
 @jax.jit
-def _mean_column(outer: Weights) -> tuple[Float[Array, " embed"], Float[Array, ""]]:
+def mean_column(outer: Weights) -> tuple[Float[Array, " embed"], Float[Array, ""]]:
     offset = outer.get("unembed_bias", jnp.zeros(1))
     return block.unembedding(outer).mean(0, jnp.float32), offset.mean(dtype=jnp.float32)
 
@@ -240,12 +150,11 @@ def _unembed(
         logits += outer["unembed_bias"][chosen]
     if origin is not None:
         logits -= (block.einsum("re,e->r", x, origin[0]) + bias * origin[1])[:, None]
-    return (logits,) if top is None else tuple(jax.lax.top_k(logits, top))
-
-
-def _columns(outer: Weights, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    offset = outer["unembed_bias"][ids] if "unembed_bias" in outer else np.zeros(len(ids))
-    return _host(block.unembedding(outer)[ids]), _host(offset)
+    if top is None:
+        return (logits,)
+    sign = 1 if top > 0 else -1
+    values, places = jax.lax.top_k(sign * logits, abs(top))
+    return sign * values, places
 
 
 def _indices(value: Any, size: int, axis: str, *, single: bool = False) -> np.ndarray:
@@ -271,15 +180,3 @@ def _token_ids(model: Model, tokens: Tokens) -> np.ndarray:
             token = pieces[0]
         ids.append(token)
     return _indices(ids, model.spec.vocab, "token id")
-
-
-def _answer_ids(model: Model, prompts: Any, answers: Any) -> np.ndarray:
-    coder, prompts = codec(model), as_prompts(prompts)
-    ids = coder.answers(prompts, coder.batch(prompts), answers)
-    for row, tokens in enumerate(ids):
-        if len(tokens) != 1:
-            raise InputError(
-                f"A logit belongs to one token, and the answer to prompt {row} is "
-                f"{coder.show(tokens)}. Move all but the token of interest into the prompt."
-            )
-    return np.ravel(ids)
