@@ -33,7 +33,7 @@ def attend(
     """`z`, from one stream for each query, then each key, then each value."""
     parts = jnp.split(x, [spec.heads, spec.heads + spec.kv_heads])
     q, k, v = (_project(spec, w, name, part) for name, part in zip("qkv", parts, strict=True))
-    return block.attend(attention, q, k, v, view, past, NoTap())[0]
+    return block.attend(attention, w, q, k, v, view, past, NoTap())[0]
 
 
 def merge(w: Weights, z: Heads) -> Stream:

@@ -62,7 +62,7 @@ def block(
     if view.keep is not None:
         x, read = x[:, view.keep], read[:, view.keep]
     q = tap("q", project_heads(spec, w, "q", read))
-    z, keys_values = attend(attention, q, k, v, view, past, tap)
+    z, keys_values = attend(attention, w, q, k, v, view, past, tap)
     z = tap("z", z)
     if tap.wants("head_out"):
         attn_out = tap("head_out", head_outputs(w, z)).sum(2) + w.get("o_bias", 0)
@@ -78,6 +78,7 @@ def block(
 
 def attend(
     attention: Attention,
+    w: Weights,
     q: Heads,
     k: Heads,
     v: Heads,
@@ -103,16 +104,32 @@ def attend(
     prompts, slots, heads, head_dim = q.shape
     grouped = (prompts, k.shape[2], heads // k.shape[2] * slots, -1)
     q = rotate(attention.rope, q, positions).swapaxes(1, 2).reshape(grouped)
-    scores = einsum("bgsd,btgd->bgst", q, k, preferred_element_type=wide(q.dtype))
-    scores = scores.reshape(prompts, heads, slots, -1) * attention.scale
+
+    def score(keys: Heads) -> Array:
+        products = einsum("bgsd,btgd->bgst", q, keys, preferred_element_type=wide(q.dtype))
+        return products.reshape(prompts, heads, slots, -1) * attention.scale
+
+    scores = score(k - idle_bias(attention.rope, w, k))
     if tap.wants("scores"):
-        scores = by_head("scores", scores)
+        whole = score(k)
+        scores = scores + (by_head("scores", whole) - whole)
     # Masked by selection, never by adding a constant: real scores go below -1e5.
     pattern = jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(scores.dtype).min))
     if tap.wants("pattern"):
         pattern = jnp.where(visible, by_head("pattern", pattern), 0)
     z = einsum("bgst,btgd->bgsd", pattern.astype(v.dtype).reshape(grouped), v)
     return z.reshape(prompts, heads, slots, head_dim).swapaxes(1, 2), own
+
+
+def idle_bias(rope: Rope | None, w: Weights, k: Heads) -> Array | int:
+    """The unrotated part of the keys' bias, which adds the same to all of a query's scores.
+
+    The softmax ignores it, but in small Pythias it adds 1e5 and would cost most of the digits.
+    """
+    turned = 0 if rope is None else 2 * len(rope.frequencies)
+    if "k_bias" not in w or turned == k.shape[-1]:
+        return 0
+    return w["k_bias"].reshape(k.shape[2:]).at[:, :turned].set(0)
 
 
 def mlp(spec: Spec, w: Weights, x: Stream, tap: Tap) -> Stream:

@@ -277,6 +277,16 @@ def test_a_study_of_digits(done, monkeypatch):
     check_resuming(done, monkeypatch)
 
 
+def test_the_committed_output_of_version_1_opens_and_resumes(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures" / "study-v1.zip", tmp_path)
+    stored = json.loads((tmp_path / "out" / "summary.json").read_text())["operators"]["+"]
+    _, log = command("study", tmp_path / "study.toml", "--model", MODEL, "--out", tmp_path / "out")
+    assert "units/failures: kept" in log and not re.findall(r"addition/\S+: \d", log)
+    again = json.loads((tmp_path / "out" / "summary.json").read_text())["operators"]["+"]
+    for key in ("accuracy", "faithfulness", "neuron_faithfulness", "classified", "knockout"):
+        assert again[key] == pytest.approx(stored[key])
+
+
 def test_an_untrained_model_stops_early(tmp_path):
     printed, _ = command("study", "--revision", "step0", "--out", tmp_path)
     assert printed.count("The model solves too few prompts") == 4

@@ -63,6 +63,20 @@ def test_the_noise_estimate_is_near_the_error_against_float64(dtype):
     assert error / 3 < found.attrs["noise"] < 3 * error
 
 
+@pytest.mark.hub
+def test_pythias_huge_attention_scores_cost_single_neurons_no_digits():
+    model, prompts = ji.load("EleutherAI/pythia-160m"), ["12+34=", "50+27=", "18+61="]
+    edit = ji.zero(ji.at("mlp_post", layer=6, neuron=range(16), position=-1))
+
+    def effects(model):
+        found = ji.sweep(model, prompts, edit, over="neuron", metric=ji.metrics.logit_diff(20, 21))
+        return (found - found.baseline).values
+
+    with jax.enable_x64():
+        exact = effects(jax.tree.map(lambda weight: weight.astype("float64"), model))
+    np.testing.assert_allclose(effects(model), exact, atol=3e-5, rtol=0)
+
+
 def test_effects_below_the_noise_get_a_warning(recwarn):
     def run(factor):
         edit = ji.scale(ji.at("z", layer=1, head=[0, 1]), factor)
