@@ -64,11 +64,19 @@ def sweep_row(job: Job, name: str) -> Row:
     work = workload(name, job.quick)
     model = load(work.model, job.random_weights)
     jax.clear_caches()  # so that each row pays for all of its own compiles
-    reset_peak_memory()
     compiling = compile_time(lambda: sweep(model, work))
-    seconds, result = median_time(lambda: sweep(model, work), quick=job.quick)
+    # A shared machine's speed drifts, so the sweep and the plain matmul take turns.
+    times, rates, peak = [], [], 0
+    for _ in range(1 if job.quick else 5):
+        reset_peak_memory()
+        seconds, result = timed(lambda: sweep(model, work))
+        times.append(seconds)
+        peak = max(peak, peak_memory())
+        rates.append(matmul_rate())
     return {
-        "seconds": seconds,
+        "seconds": float(np.median(times)),
+        "matmul_rate": float(np.median(rates)),
+        "peak_bytes": peak,
         "compile_seconds": compiling,
         "flops": float(result.attrs["flops"]),
         "plain_flops": float(result.attrs["plain_flops"]),
@@ -79,7 +87,7 @@ def sweep_row(job: Job, name: str) -> Row:
     }
 
 
-def matmul(job: Job) -> Row:
+def matmul_rate() -> float:
     """XLA's best rate on a plain float32 matmul, over a square one and those of a block."""
     product = jax.jit(functools.partial(jnp.matmul, precision="highest"))
     rows = 1024 if jax.default_backend() == "cpu" else 16384
@@ -88,7 +96,7 @@ def matmul(job: Job) -> Row:
         a, b = jnp.ones((m, k)), jnp.ones((k, n))
         times = [timed(lambda a=a, b=b: product(a, b).block_until_ready())[0] for _ in range(8)]
         rates.append(2 * m * k * n / np.median(times[1:]))
-    return {"flops_per_second": float(max(rates))}
+    return float(max(rates))
 
 
 def attribution(job: Job) -> Row:
@@ -189,7 +197,6 @@ def first_result(job: Job) -> Row:
 
 
 OTHER_ROWS = {
-    "matmul": matmul,
     "attribution": attribution,
     "probes": probes,
     "classify": classify,

@@ -27,10 +27,10 @@ def add_differences(results: Results, quick: bool) -> None:
 
 def markdown(results: Results, quick: bool) -> str:
     speed = ("sweep", "contestant", "cells timed", "cells/s", "jaxinterp's lead", "peak memory")
-    work = ("sweep", "time", "compile", "GFLOP", "FLOPs saved", "GFLOP/s", "of a matmul's rate")
+    work = ("sweep", "time", "compile", "GFLOP", "FLOPs saved", "GFLOP/s", "a matmul's")
     tables = [
         _table((*speed, "largest difference"), list(_speed(results, quick))),
-        _table((*work, "counting PyTorch's FLOPs"), list(_work(results[OURS]))),
+        _table((*work, "share", "counting PyTorch's FLOPs"), list(_work(results[OURS]))),
         _table(("job", "result"), list(_others(results[OURS]))),
     ]
     return "\n\n".join(table for table in tables if table)
@@ -55,9 +55,9 @@ def _speed(results: Results, quick: bool) -> Iterator[Sequence[str]]:
 
 def _work(ours: dict[str, Row]) -> Iterator[Sequence[str]]:
     for name in (name for name in WORKLOADS if name in ours):
-        row, best = ours[name], ours.get("matmul", {}).get("flops_per_second")
+        row, best = ours[name], ours[name]["matmul_rate"]
         shares = (
-            f"{flops / row['seconds'] / best:.0%}" if flops and best else ""
+            f"{flops / row['seconds'] / best:.0%}" if flops else ""
             for flops in (row["flops"], row["tuned_flops"])
         )
         yield (
@@ -67,13 +67,12 @@ def _work(ours: dict[str, Row]) -> Iterator[Sequence[str]]:
             f"{row['flops'] / 1e9:.0f}",
             f"{row['plain_flops'] / row['flops']:.1f}x",
             f"{row['flops'] / row['seconds'] / 1e9:.0f}",
+            f"{best / 1e9:.0f}",
             *shares,
         )
 
 
 def _others(ours: dict[str, Row]) -> Iterator[Sequence[str]]:
-    if row := ours.get("matmul"):
-        yield "plain XLA matmul", f"{row['flops_per_second'] / 1e9:.0f} GFLOP/s"
     if row := ours.get("attribution"):
         yield (
             f"attribution of {row['cells']} GPT-2 heads",

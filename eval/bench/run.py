@@ -21,7 +21,7 @@ PEERS = {"transformer-lens": "transformer_lens", "pytorch": "torch", "nnsight": 
 # Rows with the same key share a process, and so load their model once.
 ROWS = {
     **{name: work.model for name, work in WORKLOADS.items()},
-    **{"matmul": PYTHIA, "scaling": PYTHIA, "storing": PYTHIA, "attribution": GPT2},
+    **{"scaling": PYTHIA, "storing": PYTHIA, "attribution": GPT2},
     **{"noise": "other dtypes"},
     **{"probes": "no model", "classify": "no model", "cold-start": "alone"},
 }
@@ -55,8 +55,6 @@ def parse() -> argparse.Namespace:
     for chosen, known in ((args.only, ROWS), (args.peers, PEERS)):
         if unknown := [name for name in chosen if name not in known]:
             parser.error(f"{unknown[0]!r} is not one of {', '.join(known)}")
-    if {"neurons", "neurons-effect"} & set(args.only):
-        args.only.append("matmul")
     return args
 
 

@@ -34,7 +34,8 @@ class Job:
         results = {}
         for name in self.rows:
             reset_peak_memory()
-            results[name] = {**measure(name), "peak_bytes": peak_memory()}
+            results[name] = measure(name)
+            results[name].setdefault("peak_bytes", peak_memory())
             Path(self.output).write_text(json.dumps(results))
 
 
@@ -45,12 +46,12 @@ def timed(work: Callable[[], T]) -> tuple[float, T]:
 
 
 def median_time(work: Callable[[], T], *, quick: bool) -> tuple[float, T]:
-    """The median over as many runs as fit in ten seconds: at least one, and at most five."""
+    """The median over as many runs as fit in ten seconds: at least three, and at most five."""
     times: list[float] = []
     while True:
         seconds, result = timed(work)
         times.append(seconds)
-        if quick or len(times) == 5 or sum(times) + seconds > 10:
+        if quick or len(times) == 5 or (len(times) >= 3 and sum(times) + seconds > 10):
             return statistics.median(times), result
 
 
