@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from worker import Job, Row, median_time, peak_memory, reset_peak_memory, timed
+from worker import Job, Row, peak_memory, reset_peak_memory, timed
 from workloads import GPT2, PYTHIA, WORKLOADS, Workload, workload
 
 import jaxinterp as ji
@@ -60,23 +60,23 @@ def tuned_flops(spec: Spec, work: Workload) -> float:
     return float(len(work.base) * (len(work.indices) * cells + unedited))
 
 
+@functools.cache
+def warm_up(job: Job, name: str) -> float:
+    """The seconds that a sweep's first run spends on compiling."""
+    work = workload(name, job.quick)
+    jax.clear_caches()  # so that each row pays for all of its own compiles
+    return compile_time(lambda: sweep(load(work.model, job.random_weights), work))
+
+
 def sweep_row(job: Job, name: str) -> Row:
     work = workload(name, job.quick)
-    model = load(work.model, job.random_weights)
-    jax.clear_caches()  # so that each row pays for all of its own compiles
-    compiling = compile_time(lambda: sweep(model, work))
-    # A shared machine's speed drifts, so the sweep and the plain matmul take turns.
-    times, rates, peak = [], [], 0
-    for _ in range(1 if job.quick else 5):
-        reset_peak_memory()
-        seconds, result = timed(lambda: sweep(model, work))
-        times.append(seconds)
-        peak = max(peak, peak_memory())
-        rates.append(matmul_rate())
+    model, compiling = load(work.model, job.random_weights), warm_up(job, name)
+    reset_peak_memory()
+    seconds, result = timed(lambda: sweep(model, work))
     return {
-        "seconds": float(np.median(times)),
-        "matmul_rate": float(np.median(rates)),
-        "peak_bytes": peak,
+        "seconds": seconds,
+        "peak_bytes": peak_memory(),
+        "matmul_rate": matmul_rate(),
         "compile_seconds": compiling,
         "flops": float(result.attrs["flops"]),
         "plain_flops": float(result.attrs["plain_flops"]),
@@ -103,7 +103,7 @@ def attribution(job: Job) -> Row:
     model, work = load(GPT2, job.random_weights), workload("heads", job.quick)
     exact = sweep(model, work)
     compiling = compile_time(lambda: sweep(model, work, ji.attribute))
-    seconds, estimate = median_time(lambda: sweep(model, work, ji.attribute), quick=job.quick)
+    seconds, estimate = timed(lambda: sweep(model, work, ji.attribute))
     effects = [(r - r.baseline).mean("prompt").values.ravel() for r in (exact, estimate)]
     return {
         "seconds": seconds,
@@ -159,16 +159,17 @@ def scaling(job: Job) -> Row:
 
 def storing(job: Job) -> Row:
     """Runs with and without a new store take turns, so that drift in the machine hits both."""
-    run = _one_layer(job, 40 if job.quick else 1280)
+    run = functools.partial(sweep, load(PYTHIA, job.random_weights), workload("neurons", job.quick))
     with tempfile.TemporaryDirectory() as folder:
         run()
         first, _ = timed(lambda: run(store=f"{folder}/first"))  # also hashes the weights
         pairs = [
             (timed(run)[0], timed(functools.partial(run, store=f"{folder}/{turn}"))[0])
-            for turn in range(1 if job.quick else 3)
+            for turn in range(1 if job.quick else 9)
         ]
-    plain, stored = np.min(pairs, axis=0).tolist()
-    return {"seconds": plain, "stored_seconds": stored, "first_stored_seconds": first}
+    plain, stored = np.transpose(pairs)
+    ratio = float(np.median(stored / plain))
+    return {"seconds": float(np.median(plain)), "ratio": ratio, "first_stored_seconds": first}
 
 
 def noise(job: Job) -> Row:
@@ -206,6 +207,10 @@ OTHER_ROWS = {
     "cold-start": first_result,
 }
 
+
+def measure(job: Job, name: str) -> Row:
+    return sweep_row(job, name) if name in WORKLOADS else OTHER_ROWS[name](job)
+
+
 if __name__ == "__main__":
-    job = Job.from_argv()
-    job.run(lambda name: sweep_row(job, name) if name in WORKLOADS else OTHER_ROWS[name](job))
+    Job.from_argv().serve(measure)

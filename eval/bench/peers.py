@@ -15,7 +15,7 @@ import torch
 import tuned
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
-from worker import Job, Row, median_time
+from worker import Job, Row, timed
 from workloads import WORKLOADS, Workload, workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -112,8 +112,9 @@ def nnsight(model: Any, work: Workload) -> Cells:
     )
 
 
-def contestant(job: Job) -> Callable[[Workload], Cells]:
-    model = load(WORKLOADS[job.rows[0]].model, job.random_weights)
+@functools.cache
+def contestant(job: Job, name: str) -> Callable[[Workload], Cells]:
+    model = load(name, job.random_weights)
     if job.contestant == "transformer-lens":
         from transformer_lens.model_bridge.sources import build_bridge_from_module
 
@@ -127,16 +128,15 @@ def contestant(job: Job) -> Callable[[Workload], Cells]:
     return functools.partial(tuned.neurons, model, tile=tile)
 
 
-def measure(job: Job, prepare: Callable[[Workload], Cells], name: str) -> Row:
+def measure(job: Job, name: str) -> Row:
     work = workload(name, job.quick)
+    prepare = contestant(job, work.model)
     # On an accelerator a small sample would leave the batches too small to be fair.
     whole = job.full or DEVICE != "cpu"
     sample = work.sample(len(work.indices) if whole else work.samples[job.contestant])
     prepare(work)(work.layers[-1], sample[-1][:2]).cpu()  # warms up
-    setup, cells = median_time(lambda: prepare(work), quick=True)
-    seconds, values = median_time(
-        lambda: torch.stack([*map(cells, work.layers, sample)]).cpu(), quick=job.quick
-    )
+    setup, cells = timed(lambda: prepare(work))
+    seconds, values = timed(lambda: torch.stack([*map(cells, work.layers, sample)]).cpu())
     # Every layer has the same share of the sample, and cells of one layer cost the same.
     share = len(sample[0]) / len(work.indices)
     package = "torch" if job.contestant == "pytorch" else job.contestant
@@ -152,5 +152,4 @@ def measure(job: Job, prepare: Callable[[Workload], Cells], name: str) -> Row:
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    job = Job.from_argv()
-    job.run(functools.partial(measure, job, contestant(job)))
+    Job.from_argv().serve(measure)

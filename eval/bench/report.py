@@ -41,13 +41,14 @@ def _speed(results: Results, quick: bool) -> Iterator[Sequence[str]]:
         cells = workload(name, quick).cells
         for contestant, rows in results.items():
             if (row := rows.get(name)) is not None:
-                lead = row["seconds"] / results[OURS][name]["seconds"]
+                leads = np.divide(row["rounds"], results[OURS][name]["rounds"])
+                lead = f"{np.median(leads):.2f}x ({leads.min():.2f} to {leads.max():.2f})"
                 yield (
                     name,
                     contestant,
                     f"{row.get('timed_cells', cells)} of {cells}",
                     f"{cells / row['seconds']:.2f}",
-                    "" if contestant == OURS else f"{lead:.2f}x",
+                    "" if contestant == OURS else lead,
                     f"{row['peak_bytes'] / 1e9:.2f} GB",
                     f"{row['difference']:.1e}" if "difference" in row else "",
                 )
@@ -93,7 +94,7 @@ def _others(ours: dict[str, Row]) -> Iterator[Sequence[str]]:
     if row := ours.get("storing"):
         yield (
             f"storing a sweep of {row['seconds']:.2f} s",
-            f"{row['stored_seconds'] / row['seconds'] - 1:+.1%}; a model's first stored sweep, "
+            f"{row['ratio'] - 1:+.1%}; a model's first stored sweep, "
             f"which hashes its weights, {row['first_stored_seconds'] - row['seconds']:+.2f} s",
         )
     if row := ours.get("noise"):

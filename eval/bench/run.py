@@ -1,20 +1,24 @@
-"""Time jaxinterp beside its peers, each in a process of its own, one after another.
+"""Time jaxinterp beside its peers, each in a process of its own, and one at a time.
 
 Exits with 1 if a contestant fails, or if the GPT-2 head sweep disagrees with TransformerLens.
 Speed never fails a run.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from report import OURS, Results, add_differences, markdown
-from worker import Job, Row, timed
+from worker import ANSWER, Job, Row
 from workloads import GPT2, PYTHIA, WORKLOADS
 
 PEERS = {"transformer-lens": "transformer_lens", "pytorch": "torch", "nnsight": "nnsight"}
@@ -25,6 +29,7 @@ ROWS = {
     **{"noise": "other dtypes"},
     **{"probes": "no model", "classify": "no model", "cold-start": "alone"},
 }
+ROUNDS = 5
 HEAD_TOLERANCE = 2e-3
 KEEP_MEMORY = {
     "MALLOC_MMAP_MAX_": "0",
@@ -63,63 +68,91 @@ def _installed(python: str, module: str) -> bool:
     return subprocess.run([python, "-c", code], check=False).returncode == 0
 
 
-def launch(
-    args: argparse.Namespace, contestant: str, rows: list[str], cache: str | None = None
-) -> dict[str, Row]:
-    """The rows that one process finished. Compiled code is kept on disk only in `cache`."""
-    print(f"{contestant}: {', '.join(rows)}", end="", file=sys.stderr, flush=True)
-    env = os.environ | (KEEP_MEMORY if args.keep_memory else {})
-    env["JAX_ENABLE_COMPILATION_CACHE"] = str(cache is not None)
-    if cache is not None:
-        env |= {
-            "JAX_COMPILATION_CACHE_DIR": cache,
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        }
-    if args.random_weights:
-        env["HF_HUB_OFFLINE"] = "1"
-    python, script = (
-        (sys.executable, "ours.py") if contestant == OURS else (args.peer_python, "peers.py")
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "rows.json")
-        job = Job(contestant, rows, args.quick, args.full, args.random_weights, str(output))
-        command = [
-            python,
-            str(Path(__file__).with_name(script)),
-            json.dumps(dataclasses.asdict(job)),
-        ]
-        seconds, done = timed(
-            lambda: subprocess.run(command, env=env, capture_output=True, text=True)
+class Contestant:
+    """A process that measures a row when asked. Compiled code is kept on disk only in `cache`."""
+
+    def __init__(self, args: argparse.Namespace, name: str, cache: str | None = None) -> None:
+        env = os.environ | (KEEP_MEMORY if args.keep_memory else {})
+        env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the peers need room on a GPU too
+        env["JAX_ENABLE_COMPILATION_CACHE"] = str(cache is not None)
+        if cache is not None:
+            env["JAX_COMPILATION_CACHE_DIR"] = cache
+            env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        if args.random_weights:
+            env["HF_HUB_OFFLINE"] = "1"
+        python, script = (
+            (sys.executable, "ours.py") if name == OURS else (args.peer_python, "peers.py")
         )
-        print(f" ({seconds:.0f} s)", file=sys.stderr)
-        if done.returncode:
-            print(f"{done.stderr[-3000:]}\nExit status {done.returncode}", file=sys.stderr)
-        return json.loads(output.read_text()) if output.exists() else {}
+        job = dataclasses.asdict(Job(name, args.quick, args.full, args.random_weights))
+        command = [python, str(Path(__file__).with_name(script)), json.dumps(job)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self.process = subprocess.Popen(command, env=env, text=True, errors="replace", **pipes)
+
+    def ask(self, name: str) -> Row | None:
+        """None if the process has failed."""
+        if self.process.poll() is not None:
+            return None
+        print(name, file=self.process.stdin, flush=True)
+        log = ""
+        for line in self.process.stdout:
+            if line.startswith(ANSWER):
+                return json.loads(line.removeprefix(ANSWER))
+            log += line
+        print(f"{log[-3000:]}\nExit status {self.process.wait()}", file=sys.stderr)
+        return None
+
+    def close(self) -> None:
+        self.process.communicate()
 
 
-def cold_start(args: argparse.Namespace) -> dict[str, Row]:
+def contest(args: argparse.Namespace, names: list[str]) -> Iterator[tuple[str, str, Row | None]]:
+    """Each contestant's result in each row. They take turns, since a machine's speed drifts."""
+    running: dict[str, Contestant] = {}
+    for name in names:
+        peers = [p for p in args.peers if name in WORKLOADS and p in WORKLOADS[name].samples]
+        turns: dict[str, list[Row | None]] = {who: [] for who in (OURS, *peers)}
+        print(f"{name}: {', '.join(turns)}", file=sys.stderr, flush=True)
+        for _ in range(ROUNDS if name in WORKLOADS and not args.quick else 1):
+            for who, rows in turns.items():
+                if who not in running:
+                    running[who] = Contestant(args, who)
+                rows.append(running[who].ask(name))
+        for who, rows in turns.items():
+            yield who, name, _median(rows) if all(rows) else None
+    for contestant in running.values():
+        contestant.close()
+
+
+def _median(rows: list[Row]) -> Row:
+    varying = {"seconds", "matmul_rate", "peak_bytes"} & rows[0].keys()
+    medians = {key: statistics.median(row[key] for row in rows) for key in varying}
+    return rows[0] | medians | {"rounds": [row.get("seconds") for row in rows]}
+
+
+def cold_start(args: argparse.Namespace) -> Row | None:
+    row = {}
     with tempfile.TemporaryDirectory() as cache:
-        (cold, first), (cached, second) = (
-            timed(lambda: launch(args, OURS, ["cold-start"], cache)) for _ in range(2)
-        )
-    return {"cold-start": {"seconds": cold, "cached_seconds": cached}} if first and second else {}
+        for key in ("seconds", "cached_seconds"):
+            start = time.perf_counter()
+            with contextlib.closing(Contestant(args, OURS, cache)) as ours:
+                if ours.ask("cold-start") is None:
+                    return None
+                row[key] = time.perf_counter() - start
+    return row
 
 
 def main() -> int:
     args = parse()
     results: Results = {contestant: {} for contestant in (OURS, *args.peers)}
     faults = []
-    # Model by model, so that the timings behind a ratio are taken close together.
     for key in dict.fromkeys(ROWS.values()):
-        for contestant, found in results.items():
-            rows = [name for name in ROWS if ROWS[name] == key and name in args.only]
-            if contestant != OURS:
-                rows = [n for n in rows if n in WORKLOADS and contestant in WORKLOADS[n].samples]
-            if rows:
-                found |= (
-                    cold_start(args) if rows == ["cold-start"] else launch(args, contestant, rows)
-                )
-                faults += [f"{contestant} did not finish {n}." for n in rows if n not in found]
+        names = [name for name in ROWS if ROWS[name] == key and name in args.only]
+        alone = names == ["cold-start"]
+        for who, name, row in [(OURS, *names, cold_start(args))] if alone else contest(args, names):
+            if row is None:
+                faults.append(f"{who} did not finish {name}.")
+            else:
+                results[who][name] = row
     if not args.random_weights:  # each contestant draws its own
         add_differences(results, args.quick)
     difference = results.get("transformer-lens", {}).get("heads", {}).get("difference", 0)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 import resource
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -14,45 +13,33 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 Row = dict[str, Any]
+ANSWER = "row: "  # marks an answer among whatever else a process prints
 
 
 @dataclass(frozen=True)
 class Job:
     contestant: str
-    rows: list[str]  # all on one model
     quick: bool
     full: bool
     random_weights: bool
-    output: str
 
     @classmethod
     def from_argv(cls) -> "Job":
         return cls(**json.loads(sys.argv[1]))
 
-    def run(self, measure: Callable[[str], Row]) -> None:
-        """Measure each row. The file is written after each, so a crash keeps the earlier ones."""
-        results = {}
-        for name in self.rows:
+    def serve(self, measure: Callable[["Job", str], Row]) -> None:
+        """Measure each row that standard input names, and sit idle in between."""
+        for line in sys.stdin:
             reset_peak_memory()
-            results[name] = measure(name)
-            results[name].setdefault("peak_bytes", peak_memory())
-            Path(self.output).write_text(json.dumps(results))
+            row = measure(self, line.strip())
+            row.setdefault("peak_bytes", peak_memory())
+            print(f"\n{ANSWER}{json.dumps(row)}", flush=True)
 
 
 def timed(work: Callable[[], T]) -> tuple[float, T]:
     start = time.perf_counter()
     result = work()
     return time.perf_counter() - start, result
-
-
-def median_time(work: Callable[[], T], *, quick: bool) -> tuple[float, T]:
-    """The median over as many runs as fit in ten seconds: at least three, and at most five."""
-    times: list[float] = []
-    while True:
-        seconds, result = timed(work)
-        times.append(seconds)
-        if quick or len(times) == 5 or (len(times) >= 3 and sum(times) + seconds > 10):
-            return statistics.median(times), result
 
 
 def reset_peak_memory() -> None:
