@@ -1,11 +1,13 @@
 """jaxinterp's rows, each through the public interface and in float32."""
 
+import contextlib
 import functools
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ from workloads import GPT2, PYTHIA, WORKLOADS, Workload, workload
 import jaxinterp as ji
 from jaxinterp.models.loading import card_spec, random_network
 from jaxinterp.models.spec import Spec, block_shapes
+from jaxinterp.sweeps import ledger
 
 
 @functools.cache
@@ -157,19 +160,42 @@ def scaling(job: Job) -> Row:
     return row
 
 
+@contextlib.contextmanager
+def store_clock() -> Iterator[list[float]]:
+    """The seconds of each call into the store's code, which does all its work in those calls."""
+    spent: list[float] = []
+
+    def clocked(call: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **options: Any) -> Any:
+            seconds, result = timed(lambda: call(*args, **options))
+            spent.append(seconds)
+            return result
+
+        return wrapper
+
+    methods = ("__init__", "read", "write", "write_baseline", "finish", "__exit__")
+    with contextlib.ExitStack() as stack:
+        for owner, name in [(ledger, "manifest"), *((ledger.Store, name) for name in methods)]:
+            stack.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
+        yield spent
+
+
 def storing(job: Job) -> Row:
-    """Runs with and without a new store take turns, so that drift in the machine hits both."""
-    run = functools.partial(sweep, load(PYTHIA, job.random_weights), workload("neurons", job.quick))
-    with tempfile.TemporaryDirectory() as folder:
+    """The time in the store's code, and whole runs with and without a store, which vary more."""
+    work = workload("neurons", job.quick)
+    run = functools.partial(sweep, load(PYTHIA, job.random_weights), work)
+    shares, ratios = [], []
+    with tempfile.TemporaryDirectory() as folder, store_clock() as spent:
         run()
-        first, _ = timed(lambda: run(store=f"{folder}/first"))  # also hashes the weights
-        pairs = [
-            (timed(run)[0], timed(functools.partial(run, store=f"{folder}/{turn}"))[0])
-            for turn in range(1 if job.quick else 9)
-        ]
-    plain, stored = np.transpose(pairs)
-    ratio = float(np.median(stored / plain))
-    return {"seconds": float(np.median(plain)), "ratio": ratio, "first_stored_seconds": first}
+        run(store=f"{folder}/first")  # also hashes the weights
+        first = sum(spent)
+        for turn in range(1 if job.quick else 15):
+            spent.clear()
+            order = [None, f"{folder}/{turn}"][:: 1 if turn % 2 else -1]
+            seconds = {bool(path): timed(functools.partial(run, store=path))[0] for path in order}
+            shares.append(sum(spent) / seconds[True])
+            ratios.append(seconds[True] / seconds[False])
+    return {"share": float(np.median(shares)), "ratios": ratios, "first_seconds": first}
 
 
 def noise(job: Job) -> Row:

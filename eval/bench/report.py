@@ -92,10 +92,12 @@ def _others(ours: dict[str, Row]) -> Iterator[Sequence[str]]:
             f"{row['seconds']:.1f} s; {row['cached_seconds']:.1f} s with compiled code on disk",
         )
     if row := ours.get("storing"):
+        low, middle, high = np.quantile(row["ratios"], [0, 0.5, 1]) - 1
         yield (
-            f"storing a sweep of {row['seconds']:.2f} s",
-            f"{row['ratio'] - 1:+.1%}; a model's first stored sweep, "
-            f"which hashes its weights, {row['first_stored_seconds'] - row['seconds']:+.2f} s",
+            "storing the neuron sweep",
+            f"{row['share']:.1%} of its time; "
+            f"whole runs {middle:+.1%} ({low:+.0%} to {high:+.0%}); "
+            f"{row['first_seconds']:.1f} s for a model's first store, which hashes its weights",
         )
     if row := ours.get("noise"):
         for dtype in ("float32", "bfloat16"):
