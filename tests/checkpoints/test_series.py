@@ -5,6 +5,7 @@ import json
 import shutil
 import threading
 import types
+from pathlib import Path
 
 import fake_hub
 import jax
@@ -22,6 +23,7 @@ from jaxinterp.cli.checkpoints import run as command
 BASE = load_file(tiny.folder("llama") / "model.safetensors")
 EMBED = "model.embed_tokens.weight"
 PROMPTS = [[1, 2, 3, 4], [5, 6, 7, 8]]
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "series-v1.zip"
 
 
 def weights(mark):
@@ -318,3 +320,18 @@ def test_the_command_runs_an_evaluation_that_shows_the_embedded_model_learning(t
 def test_the_command_refuses_a_bad_config(series, tables, message):
     with pytest.raises(ji.InputError, match=message):
         run_command(series, tables)
+
+
+def test_the_committed_series_of_version_1_opens_and_resumes(hub, monkeypatch, tmp_path):
+    monkeypatch.setattr(hub, "commit", lambda revision: revision.encode().hex().ljust(40, "0"))
+    store, calls = tmp_path / "store", []
+
+    def analyse(model):
+        calls.append(mark := marked(model))
+        return {"mark": mark, "scores": xr.DataArray([mark, 7], {"group": ["+", "007"]})}
+
+    shutil.unpack_archive(FIXTURE, store)
+    assert xr.open_zarr(store / "result.zarr").mark.values.tolist() == [0, 1]
+    resumed = ji.checkpoints.run(REPO, analyse, store=store, key="fixture")
+    assert calls == [2]
+    xr.testing.assert_identical(resumed, ji.checkpoints.run(REPO, analyse))
