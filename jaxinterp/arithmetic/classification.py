@@ -150,8 +150,8 @@ class _Family:
         bins = self.classes.take(order[:, : len(self.bin_of_rank)])
         bins += self.bin_of_rank
         bins += np.arange(neurons)[:, None] * size
-        counts = np.bincount(bins.ravel(), minlength=neurons * size)
-        counts = counts.reshape(neurons, self.cuts, self.width)
+        flat = np.bincount(bins.ravel(), minlength=neurons * size)
+        counts = flat.reshape(neurons, self.cuts, self.width)
         within = np.cumsum(counts, axis=1, out=counts).reshape(neurons, size)
         return np.add.reduceat(within.take(self.cells, axis=1), self.starts, axis=1) / self.sizes
 
@@ -302,7 +302,7 @@ class Scorer:
             passed &= (score >= self.settings.threshold) & (count > 1)
             if added is not None and passed.any():
                 inside = (self.grid.result == chosen[:, :, None]).any(1)
-                sums = partial(np.sum, axis=1, keepdims=True, where=inside)
+                sums: Callable = partial(np.sum, axis=1, keepdims=True, where=inside)
                 passed &= np.ravel(added.beyond_chance(sums))
             for i in np.flatnonzero(passed):
                 if score[i] > best[i][1]:

@@ -222,7 +222,7 @@ def classification(runs: Runs) -> Figure:
             r.classified["match"].values[:, r.classified["kind"].values == kind] for r in runs
         ]
         if any(match.size for match in matches):
-            series[kind] = f"C{i}", [match.any(1).mean() for match in matches]
+            series[kind] = f"C{i}", [float(match.any(1).mean()) for match in matches]
     _grouped_bars(kinds, runs, series)
     rates.set_title("classified")
     kinds.set_title("by type (a neuron may have several)")

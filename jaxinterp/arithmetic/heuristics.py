@@ -63,7 +63,7 @@ def catalogue(grid: Grid, settings: HeuristicSettings, own: Iterable[Heuristic] 
         seen = set()
         for name, kind, test in _tests(int(values[-1]), grid.operator, settings):
             chosen = test(values)
-            size = counts[chosen].sum()
+            size = int(counts[chosen].sum())
             if _fits(size, len(grid), settings) and chosen.tobytes() not in seen:
                 seen.add(chosen.tobytes())
                 holds = partial(_on_number, test, on)

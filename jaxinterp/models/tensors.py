@@ -17,7 +17,12 @@ import numpy as np
 
 from jaxinterp.errors import InputError
 
-FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+FLOATS: dict[str, type] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": jnp.bfloat16,
+}
 SLAB = 2**18  # entries; small enough that a transposing copy stays in cache
 MAX_HEADER = 10**8  # bytes; the format's own limit
 
