@@ -85,9 +85,9 @@ def _compute(model: Model, config: SweepConfig, **arguments: Any) -> xr.DataArra
     return ji.sweep(model, **arguments)
 
 
-def compute(model: Model, config: SweepConfig, **options: Any) -> xr.DataArray:
-    """The sweep that a config describes. `options` go to `sweep` or `attribute`."""
-    return _compute(model, config, **_arguments(config), **options)
+def compute(model: Model, config: SweepConfig) -> xr.DataArray:
+    """The sweep that a config describes."""
+    return _compute(model, config, **_arguments(config))
 
 
 def parse_shard(text: str) -> tuple[int, int]:

@@ -30,14 +30,14 @@ class Revision:
                 info = hf.HfApi().model_info(
                     repo, revision=revision, files_metadata=True, timeout=TIMEOUT
                 )
-            self.version, self.online = str(info.sha), True
+            self.version = str(info.sha)
             self.files = {file.rfilename: file.size for file in info.siblings or ()}
         except Unavailable:
             if (config := self._cached("config.json", revision)) is None:
                 raise
             if not constants.HF_HUB_OFFLINE:
                 warnings.warn(f"The hub gave no {self.label}: using the cached copy.", stacklevel=2)
-            self.version, self.online = config.parent.name, False
+            self.version = config.parent.name
             self.files = {path.name: None for path in config.parent.iterdir() if path.is_file()}
 
     def fetch(self, names: list[str]) -> list[Path]:
