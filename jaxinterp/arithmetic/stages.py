@@ -2,10 +2,8 @@
 
 import dataclasses
 import json
-import shutil
 import sys
 import time
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,7 @@ import zarr
 from jaxinterp.arithmetic.heuristics import Heuristic
 from jaxinterp.arithmetic.settings import StudySettings
 from jaxinterp.errors import InputError
-from jaxinterp.files.output import prepare_folder, write_atomic
+from jaxinterp.files.output import replacing_folder, write_atomic
 from jaxinterp.sweeps.manifest import digest
 
 FORMAT_VERSION = 1
@@ -124,17 +122,8 @@ def _size(path: Path) -> int:
 
 def write_arrays(data: xr.Dataset, path: Path) -> None:
     """Write a Zarr group that appears whole or not at all."""
-    scratch = prepare_folder(path.parent) / f".{uuid.uuid4().hex}.partial"
-    try:
+    with replacing_folder(path) as scratch:
         # Version 3 of the format has no settled type for text.
         data.drop_encoding().to_zarr(scratch, zarr_format=2, consolidated=False)
         zarr.open_group(scratch, mode="r+").attrs["chunk_bytes"] = _size(scratch)
         zarr.consolidate_metadata(scratch)
-        shutil.rmtree(path, ignore_errors=True)
-        scratch.rename(path)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. Free some space and run again."
-        ) from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)

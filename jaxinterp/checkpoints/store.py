@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import shutil
 import urllib.parse
 import zipfile
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ import xarray as xr
 
 from jaxinterp.checkpoints.listing import Checkpoint
 from jaxinterp.errors import InputError
-from jaxinterp.files.output import prepare_folder, write_atomic
+from jaxinterp.files.output import prepare_folder, replacing_folder, write_atomic
 from jaxinterp.models.config import read_json
 
 FORMAT_VERSION = 1
@@ -74,20 +73,13 @@ class Store:
         write_atomic(self._path(checkpoint), buffer.getvalue())
 
     def write_result(self, result: xr.Dataset) -> None:
-        path, partial = self.folder / "result.zarr", self.folder / ".result.partial"
         result = result.copy()
         holders: list[xr.Dataset | xr.Variable] = [result, *result.variables.values()]
         for holder in holders:
             holder.attrs = json.loads(json.dumps(holder.attrs, default=_jsonable))
-        try:
+        with replacing_folder(self.folder / "result.zarr") as scratch:
             # Version 3 of Zarr has no settled type for text.
-            result.to_zarr(partial, mode="w", zarr_format=2)
-            shutil.rmtree(path, ignore_errors=True)
-            partial.rename(path)
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error}. Free some space and rerun.") from None
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            result.to_zarr(scratch, zarr_format=2)
 
     def _path(self, checkpoint: Checkpoint) -> Path:
         return self.folder / "steps" / f"{urllib.parse.quote(checkpoint.revision, safe='')}.npz"

@@ -1,8 +1,6 @@
 """A sweep's result as files and as a table of its top cells."""
 
 import json
-import shutil
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +9,7 @@ import xarray as xr
 
 from jaxinterp.cli.common import say, say_table
 from jaxinterp.errors import InputError
-from jaxinterp.files.output import write_csv, write_figure
+from jaxinterp.files.output import replacing_folder, write_csv, write_figure
 from jaxinterp.plot import heatmap
 
 _ATTRIBUTION = {"format": "jaxinterp-attribution", "format_version": 1}
@@ -33,16 +31,8 @@ def check_replaceable(store: Path) -> None:
 def write_attribution(result: xr.DataArray, store: Path) -> None:
     check_replaceable(store)
     data = result.assign_attrs(_ATTRIBUTION).to_dataset(name="result").assign_attrs(_ATTRIBUTION)
-    scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=store.parent))
-    try:
-        data.to_zarr(scratch / "new", zarr_format=2)
-        if store.exists():
-            store.rename(scratch / "old")
-        (scratch / "new").rename(store)
-    finally:
-        if (scratch / "old").exists() and not store.exists():
-            (scratch / "old").rename(store)
-        shutil.rmtree(scratch, ignore_errors=True)
+    with replacing_folder(store) as scratch:
+        data.to_zarr(scratch, zarr_format=2)
 
 
 def cell_table(result: xr.DataArray) -> pd.DataFrame:

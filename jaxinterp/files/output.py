@@ -7,6 +7,7 @@ import csv
 import io
 import os
 import re
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -45,11 +46,34 @@ def _replacing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         scratch.replace(path)
     except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. Free some space or choose another folder."
-        ) from None
+        raise _unwritable(path, error) from None
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Where to make a folder that takes the place of the folder `path` once it is whole."""
+    scratch = prepare_folder(path.parent) / f".{uuid.uuid4().hex}.partial"
+    new, old = scratch / "new", scratch / "old"
+    try:
+        scratch.mkdir()
+        yield new
+        if path.is_dir():
+            path.rename(old)
+        new.rename(path)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"Cannot write {path}: {error.strerror or error}. Free some space or choose another folder."
+    )
 
 
 def write_atomic(path: str | Path, content: bytes | str) -> None:

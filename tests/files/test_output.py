@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from jaxinterp import InputError
-from jaxinterp.files.output import prepare_folder, write_atomic, write_csv
+from jaxinterp.files.output import prepare_folder, replacing_folder, write_atomic, write_csv
 
 
 def test_formulas_stay_text_and_numbers_stay_numbers(tmp_path):
@@ -33,6 +33,20 @@ def test_a_failed_write_leaves_the_earlier_file(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="No space left"):
         write_atomic(tmp_path / "a.txt", "later")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.txt": "earlier"}
+
+
+def test_a_folder_is_replaced_whole_or_left_as_it_was(tmp_path):
+    def write(name, fails=False):
+        with replacing_folder(tmp_path / "out") as scratch:
+            write_atomic(scratch / name, "")
+            if fails:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+    write("first")
+    write("second")
+    with pytest.raises(InputError, match="No space left"):
+        write("third", fails=True)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["out", "second"]
 
 
 @pytest.mark.parametrize("folder", ["file", "file/below"])
