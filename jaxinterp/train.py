@@ -25,9 +25,9 @@ from jaxinterp.models.families import make_spec
 from jaxinterp.models.loading import load_tokenizer, random_network, read_network
 from jaxinterp.models.network import Network
 from jaxinterp.models.weights import export
+from jaxinterp.operations import OPERATIONS
 
 FORMAT_VERSION = 1
-OPERATORS = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.floor_divide}
 BOS, EOS, UNKNOWN = "<s>", "</s>", "<unk>"
 MAX_OPERAND, MAX_RESULT = 2000, 100_000
 # EOS always follows the answer, so one prompt in this many is enough to teach it.
@@ -74,7 +74,7 @@ class TrainConfig:
 
 def vocabulary(config: TrainConfig) -> dict[str, int]:
     """Each number is the token with that id."""
-    words = [*map(str, range(config.max_result + 1)), *OPERATORS, "=", BOS, EOS, UNKNOWN]
+    words = [*map(str, range(config.max_result + 1)), *OPERATIONS, "=", BOS, EOS, UNKNOWN]
     return {word: token for token, word in enumerate(words)}
 
 
@@ -83,7 +83,7 @@ def split(config: TrainConfig) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     ids, rng = vocabulary(config), np.random.default_rng([config.seed, 0])
     grid = np.indices((config.max_operand + 1,) * 2).reshape(2, -1)
     parts = {}
-    for symbol, operation in OPERATORS.items():
+    for symbol, operation in OPERATIONS.items():
         a, b = grid[:, grid[1] > 0] if symbol == "/" else grid
         result = operation(a, b)
         columns = np.broadcast_arrays(ids[BOS], a, ids[symbol], b, ids["="], result, ids[EOS])
@@ -137,19 +137,11 @@ def train(
             network, state = update(network, state, pool[chosen])
 
 
-class _NoTap:
-    def __call__(self, site: str, value: Array) -> Array:
-        return value
-
-    def wants(self, site: str) -> bool:
-        return False
-
-
 @jax.jit
 def _next_logits(
     network: Network, tokens: Int[Array, "prompt slot"]
 ) -> Float[Array, "prompt vocab"]:
-    spec, (prompts, slots), tap = network.spec, tokens.shape, _NoTap()
+    spec, (prompts, slots), tap = network.spec, tokens.shape, block.NoTap()
     positions = jnp.broadcast_to(jnp.arange(slots), tokens.shape)
     visible = jnp.broadcast_to(jnp.tri(slots, dtype=bool), (prompts, slots, slots))
     x = block.embed(network.outer, tokens, positions, tap)
@@ -236,7 +228,7 @@ def _save(
     batches = np.resize(rows, (-(-len(rows) // 512), 512, rows.shape[1]))
     answers = np.concatenate([np.asarray(_next_logits(saved, b[:, :5])).argmax(1) for b in batches])
     right, ids = answers[: len(rows)] == rows[:, 5], vocabulary(config)
-    return {symbol: float(right[rows[:, 2] == ids[symbol]].mean()) for symbol in OPERATORS}
+    return {symbol: float(right[rows[:, 2] == ids[symbol]].mean()) for symbol in OPERATIONS}
 
 
 def _tokenizer(ids: dict[str, int]) -> tokenizers.Tokenizer:

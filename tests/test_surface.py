@@ -20,8 +20,8 @@ PACKAGE = Path(ji.__file__).parent
 
 # A module imports only from those before it.
 ORDER = """
-errors bundled stats files arrays sites selections edits metrics models prompts tokens engine
-display hooks model sweeps attribution steering tasks lens probes circuits plot eval
+errors bundled stats operations files arrays sites selections edits metrics models prompts tokens
+engine display hooks model sweeps attribution steering tasks lens probes circuits plot eval
 checkpoints train report arithmetic cli __main__ __init__
 """.split()  # noqa: SIM905
 # Their constructors and fields are the package's own business: users get them from functions.

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxinterp.arithmetic.settings import OPERATORS, PromptSettings
 from jaxinterp.errors import InputError, suggest
+from jaxinterp.operations import OPERATIONS
 
 WHOLE = "result"  # the only place where every number is one token
 DIGITS_AFTER = {WHOLE: 0, "units": 0, "tens": 1, "hundreds": 2, "thousands": 3}
@@ -30,8 +31,7 @@ class Grid:
 
     @cached_property
     def result(self) -> np.ndarray:
-        operation = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.floor_divide}
-        return operation[self.operator](self.op1, self.op2)
+        return OPERATIONS[self.operator](self.op1, self.op2)
 
     @property
     def commonest(self) -> float:

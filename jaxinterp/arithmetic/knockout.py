@@ -84,6 +84,15 @@ def by_heuristic(
     )
 
 
+def nearest_free(wanted: np.ndarray, values: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """For each of `wanted` in turn, the index of the nearest of `values` that is still free."""
+    free, partners = free.copy(), []
+    for value in wanted:
+        partners.append(np.where(free, np.abs(values - value), np.inf).argmin())
+        free[partners[-1]] = False
+    return np.array(partners, int)
+
+
 def choose_neurons(
     scores: np.ndarray, top: np.ndarray, strength: np.ndarray, most: int, rng: np.random.Generator
 ) -> np.ndarray:
@@ -97,10 +106,7 @@ def choose_neurons(
     associated = ranked[: min(most, count, len(top) - count)]
     free = np.ones(len(strength), bool)
     free[ranked[:count]] = False
-    matched = []
-    for neuron in associated:
-        matched.append(np.where(free, np.abs(strength - strength[neuron]), np.inf).argmin())
-        free[matched[-1]] = False
+    matched = nearest_free(strength[associated], strength, free)
     return np.array([associated, rng.permutation(ranked[count:])[: len(associated)], matched], int)
 
 
@@ -147,15 +153,6 @@ def by_prompt(
     )
 
 
-def pair_by_size(wrong: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """For each of the results `wrong`, the index of the nearest of `right` that is still free."""
-    free, partners = np.ones(len(right), bool), []
-    for result in wrong:
-        partners.append(np.where(free, np.abs(right - result), np.inf).argmin())
-        free[partners[-1]] = False
-    return np.array(partners, int)
-
-
 def failures(
     task: Task, mapped: xr.Dataset, classified: xr.Dataset, pairs: int, rng: np.random.Generator
 ) -> xr.Dataset:
@@ -166,7 +163,8 @@ def failures(
     if len(wrong) < MIN_GROUP:
         return xr.Dataset()
     result = mapped["result"].values
-    prompts = np.concatenate([right[pair_by_size(result[wrong], result[right])], wrong])
+    partners = nearest_free(result[wrong], result[right], np.ones(len(right), bool))
+    prompts = np.concatenate([right[partners], wrong])
     associated = association(classified, prompts) > 0
     logit = mapped["logit"].values[:, mapped["answer"].values[prompts]]
     added = (mapped["activation"].values[:, prompts] * logit).T

@@ -126,7 +126,7 @@ def _layer(
     heads = split.head_changes(w, z, source_z)
     changes = jax.lax.dynamic_update_slice_in_dim(changes, heads, first, 0)
     x = x if spec.parallel else x + split.attention_output(spec, w, source_z)
-    mlp = block.mlp(spec, w, _read(spec, x, changes, kept[-1:], norms)[0], split.NoTap())
+    mlp = block.mlp(spec, w, _read(spec, x, changes, kept[-1:], norms)[0], block.NoTap())
     return changes.at[first + spec.heads].set(mlp.astype(changes.dtype) - source_mlp)
 
 

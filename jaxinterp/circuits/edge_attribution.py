@@ -196,7 +196,7 @@ def _backward(
             spec, w, split.attend(spec, attention, w, reads, view, past)
         )
         mlp_read = mlp_read if spec.parallel else mlp_read + attn_out
-        return attn_out + block.mlp(spec, w, mlp_read, split.NoTap())
+        return attn_out + block.mlp(spec, w, mlp_read, block.NoTap())
 
     x = split_work(mesh, x)
     _, pull = jax.vjp(written, jnp.broadcast_to(x, (split.head_inputs(spec), *x.shape)), x)

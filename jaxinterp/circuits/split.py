@@ -14,14 +14,6 @@ from jaxinterp.models.spec import Attention, Spec
 Streams = Float[Array, "node prompt slot embed"]
 
 
-class NoTap:
-    def __call__(self, site: str, value: Array) -> Array:
-        return value
-
-    def wants(self, site: str) -> bool:
-        return False
-
-
 def head_inputs(spec: Spec) -> int:
     """How many queries, keys and values a layer has."""
     return spec.heads + 2 * spec.kv_heads
@@ -33,7 +25,7 @@ def attend(
     """`z`, from one stream for each query, then each key, then each value."""
     parts = jnp.split(x, [spec.heads, spec.heads + spec.kv_heads])
     q, k, v = (_project(spec, w, name, part) for name, part in zip("qkv", parts, strict=True))
-    return block.attend(attention, w, q, k, v, view, past, NoTap())[0]
+    return block.attend(attention, w, q, k, v, view, past, block.NoTap())[0]
 
 
 def merge(w: Weights, z: Heads) -> Stream:

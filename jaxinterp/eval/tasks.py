@@ -1,7 +1,6 @@
 """Prompts with their expected answers, generated or read from a file."""
 
 import itertools
-import operator
 import random
 import re
 import warnings
@@ -12,9 +11,9 @@ from pathlib import Path
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.eval.grading import Expected, read_expected
 from jaxinterp.files.tables import Row, read_rows
+from jaxinterp.operations import OPERATIONS
 
 EVERY_TASK = "all"
-_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 _FIELDS = ("{op1}", "{operator}", "{op2}")
 _MAX_PAIRS = 1_100_000
 _DECIMAL_COMMA = re.compile(r"\s*-?(?:[\d.]+,(?:\d\d?|\d{4,})|(?:0|[\d.]{4,}),\d{3})\s*")
@@ -44,8 +43,8 @@ def arithmetic(
     Division rounds down. No result is negative or above `max_result`.
     """
     for symbol in operators:
-        if symbol not in _OPERATORS:
-            raise InputError(f"There is no operator {symbol!r}. {suggest(symbol, _OPERATORS)}")
+        if symbol not in OPERATIONS:
+            raise InputError(f"There is no operator {symbol!r}. {suggest(symbol, OPERATIONS)}")
     if not operators or (count is not None and count < 1):
         raise InputError(f"operators={operators!r} and count={count} give no task. Ask for some.")
     if not 0 <= min_operand <= max_operand:
@@ -63,7 +62,7 @@ def arithmetic(
         for a, b in _choose(symbol, min_operand, max_operand, max_result, count, rng):
             # Not str.format, since worked examples may hold braces of their own.
             prompt = template.replace("{op1}", str(a)).replace("{op2}", str(b))
-            answer = str(_OPERATORS[symbol](a, b))
+            answer = str(OPERATIONS[symbol](a, b))
             tasks.append(Task(prompt.replace("{operator}", symbol), answer, symbol))
     return tasks
 
@@ -74,7 +73,7 @@ def _choose(
     def allowed(pair: tuple[int, int]) -> bool:
         if symbol == "/" and pair[1] == 0:
             return False
-        result = _OPERATORS[symbol](*pair)
+        result = OPERATIONS[symbol](*pair)
         return result >= 0 and (max_result is None or result <= max_result)
 
     def draws() -> Iterator[tuple[int, int]]:

@@ -34,6 +34,14 @@ class Tap(Protocol):
         """Whether to form a site that the block can do without."""
 
 
+class NoTap:
+    def __call__(self, site: str, value: Array) -> Array:
+        return value
+
+    def wants(self, site: str) -> bool:
+        return False
+
+
 class View(NamedTuple):
     """Where the tokens being computed (the slots) stand, and what they may attend to.
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxinterp.arithmetic import estimates
-from jaxinterp.arithmetic.knockout import choose_neurons, pair_by_size
+from jaxinterp.arithmetic.knockout import choose_neurons, nearest_free
 
 
 @pytest.mark.parametrize(
@@ -42,4 +42,5 @@ def test_the_controls_are_as_many_unassociated_neurons():
 
 
 def test_each_wrong_answer_takes_a_right_one_of_like_size():
-    assert pair_by_size(np.array([50, 52, 7]), np.array([3, 90, 51, 60])).tolist() == [2, 3, 0]
+    found = nearest_free(np.array([50, 52, 7]), np.array([3, 90, 51, 60]), np.ones(4, bool))
+    assert found.tolist() == [2, 3, 0]
