@@ -81,10 +81,8 @@ def _patch_earlier(
 
 def _attention(experiment: Experiment, heads: np.ndarray) -> xr.Dataset:
     model, prompts = experiment.model, experiment.task.prompts(experiment.rows(discovery=True))
-    patterns = model.record_mean(prompts, ji.at("pattern", position=-1))
-    attention = np.asarray(patterns.unwrap(*_HEAD, "key_position"), np.float32)
     return xr.Dataset(
-        {"attention": (("top_head", "key_position"), attention[tuple(heads.T)])},
+        {"attention": (("top_head", "key_position"), experiment.attention[*heads.T])},
         coords={
             "top_head": [f"{layer}.{head}" for layer, head in heads],
             "example": ("key_position", [model.tokenizer.decode([token]) for token in prompts[0]]),

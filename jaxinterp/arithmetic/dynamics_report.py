@@ -81,7 +81,7 @@ def _ratios(step: xr.Dataset, rng: np.random.Generator) -> dict[str, Estimate]:
     found = together(rng, dict(zip(above["kept"].values.tolist(), above.values, strict=True)))
     every = found["all"]
     return {
-        kept: Estimate(one.value / every.value, one.draws / every.draws)
+        kept: Estimate(one.value / every.value, one.draws / every.draws, one.cases)
         for kept, one in found.items()
     }
 

@@ -30,6 +30,9 @@ class Estimate:
     def complement(self) -> "Estimate":
         return Estimate(1 - self.value, 1 - self.draws, self.cases)
 
+    def __abs__(self) -> "Estimate":
+        return Estimate(abs(self.value), np.abs(self.draws), self.cases)
+
     def __sub__(self, other: "Estimate") -> "Estimate":
         cases = min(self.cases, other.cases)
         return Estimate(self.value - other.value, self.draws - other.draws, cases)
@@ -61,7 +64,12 @@ def of_means(
 def together(rng: np.random.Generator, samples: Mapping[str, ArrayLike]) -> dict[str, Estimate]:
     """The means of samples of the same cases, drawn alike so that their differences are paired."""
     seed = rng.integers(2**63)
-    return {name: of_means(np.random.default_rng(seed), one) for name, one in samples.items()}
+    found = {}
+    for name, sample in samples.items():
+        mean = of_means(np.random.default_rng(seed), sample)
+        is_share = np.isin(sample, (0, 1)).all() and mean is not UNKNOWN
+        found[name] = _with_unseen_case(rng, mean) if is_share else mean
+    return found
 
 
 def share(rng: np.random.Generator, flags: ArrayLike) -> Estimate:
@@ -70,7 +78,20 @@ def share(rng: np.random.Generator, flags: ArrayLike) -> Estimate:
     if not count:
         return UNKNOWN
     value = float(np.mean(np.asarray(flags, np.float64)))
-    return Estimate(value, rng.binomial(count, value, DRAWS) / count, count)
+    draws = rng.binomial(count, value, DRAWS) / count
+    return _with_unseen_case(rng, Estimate(value, draws, count))
+
+
+def _with_unseen_case(rng: np.random.Generator, share: Estimate) -> Estimate:
+    """The share, resampled as if its flags had one more case, which is a coin's toss.
+
+    Flags that all agree resample to themselves, so six right answers would prove an accuracy of 1.
+    The extra case is Jeffreys' prior: half a right answer and half a wrong one.
+    """
+    count = int(share.cases)
+    tossed = rng.binomial(count, 1 / (count + 1), DRAWS)
+    true = share.draws * (count - tossed) + rng.binomial(tossed, 0.5)
+    return Estimate(share.value, true / count, count)
 
 
 def faithfulness(rng: np.random.Generator, terms: Any) -> Estimate:
@@ -122,6 +143,18 @@ def paired_test(rng: np.random.Generator, a: np.ndarray, b: np.ndarray) -> dict[
         "effect_size": float(difference.mean() / spread) if spread else math.nan,
         "p": float((as_large.sum() + 1) / (_PERMUTATIONS + 1)),
     }
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values as a summary holds them: each dot in a name opens a table."""
+    entry: dict[str, Any] = {}
+    for name, value in values.items():
+        *groups, last = name.split(".")
+        inner = entry
+        for group in groups:
+            inner = inner.setdefault(group, {})
+        inner[last] = value
+    return entry
 
 
 def jsonable(value: Any) -> Any:

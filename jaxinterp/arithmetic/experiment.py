@@ -68,6 +68,13 @@ class Experiment:
         """What a circuit's complement is replaced by."""
         return self.model.record_mean(self.reference, self.circuit([]).scope)
 
+    @cached_property
+    def attention(self) -> np.ndarray:
+        """[layer, head, key position]: the last token's mean pattern on the discovery prompts."""
+        prompts = self.task.prompts(self.rows(discovery=True))
+        patterns = self.model.record_mean(prompts, ji.at("pattern", position=-1))
+        return np.asarray(patterns.unwrap("layer", "head", "key_position"), np.float32)
+
     def faithfulness(self, kept: Mapping[Any, circuits.Circuit], *, discovery: bool) -> xr.Dataset:
         rows = self.rows(discovery=discovery)
         with warnings.catch_warnings():

@@ -47,6 +47,13 @@ def _shares(table: object, prefix: str, *names: str) -> None:
             raise InputError(f"{prefix}{name} is {item}. Give a share above 0 and at most 1.")
 
 
+def _headline_among(headline: int, values: tuple[int, ...], prefix: str, name: str) -> None:
+    if headline not in values:
+        raise InputError(
+            f"{prefix}headline is {headline}. Give one of {prefix}{name}, {list(values)}."
+        )
+
+
 def distinct(values: tuple[object, ...], key: str) -> None:
     if not values or len(set(values)) < len(values):
         raise InputError(f"{key} is {list(values)}. Give at least one entry, and each only once.")
@@ -179,11 +186,7 @@ class KnockoutSettings:
         _at_least(self, "knockout.", 2, "prompts", "pool", "heuristics", "pairs")
         _at_least(self, "knockout.", 1, "counts", "min_neurons")
         distinct(self.counts, "knockout.counts")
-        if self.headline not in self.counts:
-            raise InputError(
-                f"knockout.headline is {self.headline}. Give one of knockout.counts, "
-                f"{list(self.counts)}."
-            )
+        _headline_among(self.headline, self.counts, "knockout.", "counts")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,11 +204,7 @@ class AccountSettings:
         _at_most(self, "accounts.", 2000, "period")
         _at_most(self, "accounts.", 32, "terms")
         distinct(self.terms, "accounts.terms")
-        if self.headline not in self.terms:
-            raise InputError(
-                f"accounts.headline is {self.headline}. Give one of accounts.terms, "
-                f"{list(self.terms)}."
-            )
+        _headline_among(self.headline, self.terms, "accounts.", "terms")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,21 +63,10 @@ def _measure(run: TaskRun) -> dict[str, Estimate]:
     return _merged(_MEASURES, run.edition, run, run.parent.rng(f"{run.task.name}/bootstrap"))
 
 
-def _nested(values: Mapping[str, float | None]) -> dict[str, Any]:
-    entry: dict[str, Any] = {}
-    for name, value in values.items():
-        *groups, last = name.split(".")
-        inner = entry
-        for group in groups:
-            inner = inner.setdefault(group, {})
-        inner[last] = value
-    return entry
-
-
 def _entry(found: dict[str, Estimate], edition: int) -> dict[str, Any]:
     """The figures with their intervals and verdicts. With none found, the headlines are null."""
     values = {name: estimate.value for name, estimate in found.items()}
-    return _nested(dict.fromkeys(_HEADLINES) | values) | {
+    return estimates.nested(dict.fromkeys(_HEADLINES) | values) | {
         "intervals": {name: estimate.interval for name, estimate in found.items()},
         "claims": _merged(_VERDICTS, edition, found) if found else {},
     }

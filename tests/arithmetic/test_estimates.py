@@ -2,6 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
+import scipy.stats
 
 from jaxinterp.arithmetic import estimates
 from jaxinterp.arithmetic.knockout import choose_neurons, nearest_free
@@ -33,6 +34,22 @@ def test_with_no_true_difference_one_verdict_in_twenty_is_decisive(monkeypatch, 
         verdict = estimates.judge(*estimates.together(rng, samples).values())["verdict"]
         decisive.append(verdict != "inconclusive")
     assert np.mean(decisive) == pytest.approx(0.05, abs=0.025)
+
+
+@pytest.mark.parametrize("cases", [6, 20, 100])
+def test_flags_that_all_agree_keep_an_interval(cases):
+    rng, right = np.random.default_rng(0), np.ones(cases, bool)
+    jeffreys = scipy.stats.beta.ppf(0.025, cases + 0.5, 0.5)
+    for found in (estimates.share(rng, right), estimates.together(rng, {"own": right})["own"]):
+        low, high = found.interval
+        assert found.value == high == 1
+        assert 0.7 < (1 - low) / (1 - jeffreys) < 2
+
+
+@pytest.mark.parametrize(("cases", "verdict"), [(6, "inconclusive"), (60, "supported")])
+def test_a_few_right_answers_do_not_prove_an_accuracy(cases, verdict):
+    found = estimates.share(np.random.default_rng(0), np.ones(cases, bool))
+    assert estimates.judge(found, 0.8)["verdict"] == verdict
 
 
 def test_pairing_finds_a_small_difference_that_every_case_shares():

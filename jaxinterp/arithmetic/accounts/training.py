@@ -11,7 +11,7 @@ from jaxinterp.arithmetic.accounts import gain, stages
 from jaxinterp.arithmetic.accounts.measures import KEYS
 from jaxinterp.arithmetic.accounts.rivals import EQUAL_SIZE
 from jaxinterp.arithmetic.claims import Claim
-from jaxinterp.arithmetic.estimates import UNKNOWN, Estimate, judge, together
+from jaxinterp.arithmetic.estimates import UNKNOWN, Estimate, judge, nested, together
 from jaxinterp.arithmetic.pipeline import TaskRun
 
 # What is timed, by its name in the summary, and the account behind it.
@@ -68,7 +68,7 @@ def arrival(by_step: list[Estimate]) -> Estimate:
     values = np.array([[one.value, *one.draws] for one in by_step])
     stays = np.logical_and.accumulate((values >= values[-1] / 2)[::-1], axis=0)
     first = len(values) - np.maximum(stays.sum(0), 1)
-    return Estimate(float(first[0]), first[1:].astype(float))
+    return Estimate(float(first[0]), first[1:].astype(float), by_step[-1].cases)
 
 
 def summarize(task: xr.Dataset, rng: np.random.Generator) -> dict[str, Any]:
@@ -86,10 +86,7 @@ def summarize(task: xr.Dataset, rng: np.random.Generator) -> dict[str, Any]:
         for name, account in TIMED.items()
     }
     arrivals["result_gain"] = arrival(curves["result_gain"])
-    entry: dict[str, Any] = {}
-    for key, curve in curves.items():
-        group, _, name = key.rpartition(".")
-        (entry.setdefault(group, {}) if group else entry)[name] = [one.value for one in curve]
+    entry = nested({key: [one.value for one in curve] for key, curve in curves.items()})
     untrained = task["result_gain_untrained"].isel(step=-1).dropna("top_neuron")
     revisions = task["revision"].values.tolist()
     return entry | {

@@ -36,9 +36,7 @@ def knock_out(experiment: Experiment, heads: np.ndarray) -> xr.Dataset:
     """
     model, task = experiment.model, experiment.task
     spans, last = task.spans, task.positions["last"]
-    discovery = task.prompts(experiment.rows(discovery=True))
-    patterns = model.record_mean(discovery, ji.at("pattern", position=-1))
-    by_key = np.asarray(patterns.unwrap("layer", "head", "key_position"), np.float32)[*heads.T]
+    by_key = experiment.attention[*heads.T]
     attention = np.array([by_key[:, spans[role]].sum(1) for role in ROLES])
     readers = heads[attention.argmax(1)]
 

@@ -176,16 +176,12 @@ def by_wave(found: xr.Dataset, rng: np.random.Generator) -> list[dict[str, Estim
         {
             "follows": means[str((0, wave, wave))],
             "elsewhere": estimates.average(
-                _size(means[str((0, wave, other))]) for other in waves if other != wave
+                abs(means[str((0, wave, other))]) for other in waves if other != wave
             ),
             "untrained": means[str((1, wave, wave))],
         }
         for wave in waves
     ]
-
-
-def _size(estimate: Estimate) -> Estimate:
-    return Estimate(abs(estimate.value), np.abs(estimate.draws))
 
 
 def measure(run: TaskRun, rng: np.random.Generator) -> dict[str, Estimate]:
