@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxinterp.engine.ops import Add, Operand
+from jaxinterp.engine.readout import AnyHidden
 from jaxinterp.engine.step import Taps, run_stage
 from jaxinterp.nn.context import Context, Stream
 from jaxinterp.nn.network import Module, Network, Packed
@@ -21,6 +23,13 @@ class Slope(NamedTuple):
 
     value: Float[Array, "prompt slot *features"]
     gradient: Float[Array, "prompt slot *features"]
+
+
+@jax.jit(static_argnums=2)
+def spread(seeds: AnyHidden, scored: Int[np.ndarray, " scored"], slots: int) -> Stream:
+    """The gradient at all slots, from that at the scored ones. A slot may be scored twice."""
+    prompts, _, _, width = seeds.shape
+    return jnp.zeros((prompts, slots, width), seeds.dtype).at[:, scored].add(seeds[:, 0])
 
 
 def backward(

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Bool, Int
 
 from jaxinterp.arrays import NamedArray
 from jaxinterp.engine import costs, recording
-from jaxinterp.engine.backward import backward
+from jaxinterp.engine.backward import backward, spread
 from jaxinterp.engine.forward import INPUT, Pass
 from jaxinterp.engine.jobs import Need, open_job
 from jaxinterp.engine.measuring import Measurement, metric_of, refuse_gradient
@@ -91,7 +91,7 @@ class _Gradients:
             noted = tuple(site for site, request in requests.items() if stage in request.stages)
             return Context(view, Taps(background=edits.ops(stage, slots), note=noted))
 
-        gradient = _from_scored(final, scored, real, seeds)
+        gradient = spread(jnp.where(real[:, None, :, None], seeds, 0), scored, final.shape[1])
         steps = backward(network, first, gradient, lambda stage: kept[stage, INPUT], context_of)
         found = (
             (stage, site, slope.gradient)
@@ -105,16 +105,8 @@ def _seeds(network: Network, scorer: Scorer, edited: Hidden, unedited: Hidden | 
     return jax.grad(lambda hidden: metric_of(network, scorer, hidden, unedited).sum())(edited)
 
 
-Scored = Int[np.ndarray, " scored"]
-Real = Bool[np.ndarray, "prompt scored"]
-
-
 @jax.jit
-def _at_scored(final: Stream, scored: Scored, real: Real) -> Hidden:
+def _at_scored(
+    final: Stream, scored: Int[np.ndarray, " scored"], real: Bool[np.ndarray, "prompt scored"]
+) -> Hidden:
     return jnp.where(real[..., None], final[:, scored], 0)[:, None]
-
-
-@jax.jit
-def _from_scored(final: Stream, scored: Scored, real: Real, seeds: Hidden) -> Array:
-    """The reverse of `_at_scored`."""
-    return jax.vjp(lambda x: _at_scored(x, scored, real), final)[1](seeds)[0]

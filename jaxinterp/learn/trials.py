@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from jaxinterp.engine.backward import backward
+from jaxinterp.engine.backward import backward, spread
 from jaxinterp.engine.ops import Op
 from jaxinterp.engine.readout import AnyHidden, Hidden, read_out, read_out_with_gradient
 from jaxinterp.engine.scoring import Scorer
@@ -69,7 +68,7 @@ class TrialRun:
             return self._context(stage, background=self.ops[stage])
 
         network, total = self.base.network, None
-        gradient = _spread(self.final, self.base.scored, seeds)
+        gradient = spread(seeds, self.base.scored, self.final.shape[1])
         for stage, slopes in backward(
             network, self.entry, gradient, self.inputs.__getitem__, context_of
         ):
@@ -127,11 +126,6 @@ class Scoring:
     def _finished(self, raw: Raw) -> ByPrompt:
         values = self.scorer.finish(raw, raw if self.before is None else self.before)
         return values[np.argsort(self.order)]
-
-
-@jax.jit
-def _spread(final: Stream, scored: Int[np.ndarray, " scored"], seeds: Hidden) -> Stream:
-    return jnp.zeros_like(final).at[:, scored].add(seeds[:, 0])
 
 
 @jax.jit(static_argnums=0)

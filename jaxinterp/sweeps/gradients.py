@@ -10,13 +10,13 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxinterp.engine import costs
-from jaxinterp.engine.backward import Slope, backward
+from jaxinterp.engine.backward import Slope, backward, spread
 from jaxinterp.engine.jobs import Chunk, Job, Need
 from jaxinterp.engine.ops import Op
 from jaxinterp.engine.readout import VOCAB_BLOCK, AnyHidden, read_out_with_gradient
 from jaxinterp.engine.scoring import Scorer
 from jaxinterp.engine.slots import Slots
-from jaxinterp.nn.context import Context, Stream
+from jaxinterp.nn.context import Context
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.products import wide
 from jaxinterp.nn.relevance import Rule
@@ -114,7 +114,7 @@ def _effects(
         edited = tuple(site for site in changing if (site, stage) in pieces)
         return base.context(stage, slots, view, note=edited)
 
-    gradient = _spread(seed, base.scored, len(slots))
+    gradient = spread(seed, base.scored, len(slots))
     first, found = min(base.keep.stages), []
     for stage, slopes in backward(
         network, first, gradient, lambda stage: base.input(stage, slots), context_of, rule
@@ -135,12 +135,6 @@ def _effects(
 def _slots_of(columns: np.ndarray, slots: Slots) -> np.ndarray:
     """Each column's slot in a single run, or -1 if it lies before the run."""
     return np.maximum(columns - slots.columns[0], -1)
-
-
-@jax.jit(static_argnums=2)
-def _spread(gradient: AnyHidden, scored: Int[np.ndarray, " scored"], slots: int) -> Stream:
-    prompts, _, _, width = gradient.shape
-    return jnp.zeros((prompts, slots, width), gradient.dtype).at[:, scored].add(gradient[:, 0])
 
 
 @jax.jit(static_argnums=0)
