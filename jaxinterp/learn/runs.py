@@ -22,7 +22,7 @@ from jaxinterp.learn.trials import Scoring, Targets, Trial, TrialRun, Values
 from jaxinterp.nn.sharding import to_host
 from jaxinterp.sweeps.base_run import BaseRun, Keep
 from jaxinterp.sweeps.problem import Problem
-from jaxinterp.sweeps.savings import first_column
+from jaxinterp.sweeps.savings import extent
 
 Result = TypeVar("Result")
 
@@ -119,9 +119,8 @@ class Runs:
         return base
 
     def _need(self, length: int) -> Need:
-        problem, network, batch = self.problem, self.problem.network, self.problem.scorer.batch
-        keys = length + batch.columns - batch.width
-        slots = min(keys, batch.columns - first_column(problem))
+        problem, network = self.problem, self.problem.network
+        keys, slots = extent(problem, length)
         # Reversing a stage keeps its forward values beside their gradients.
         working = 2 * costs.stage_bytes(network, slots, keys + slots, problem.tapped)
         kept = costs.point_bytes(network, ["resid_pre", *problem.edit.sites], keys + slots)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jaxinterp.engine import costs
 from jaxinterp.engine.backward import Slope, backward, spread
@@ -15,7 +15,6 @@ from jaxinterp.engine.jobs import Chunk, Job, Need
 from jaxinterp.engine.ops import Op
 from jaxinterp.engine.readout import VOCAB_BLOCK, AnyHidden, read_out_with_gradient
 from jaxinterp.engine.scoring import Scorer
-from jaxinterp.engine.slots import Slots
 from jaxinterp.nn.context import Context
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.products import wide
@@ -23,9 +22,10 @@ from jaxinterp.nn.relevance import Rule
 from jaxinterp.nn.sharding import replicate, to_host
 from jaxinterp.sweeps.base_run import BaseRun, Keep
 from jaxinterp.sweeps.changes import Columns, changing_columns
+from jaxinterp.sweeps.joint import Places, joint_ops
 from jaxinterp.sweeps.ledger import Ledger
 from jaxinterp.sweeps.problem import Problem
-from jaxinterp.sweeps.savings import first_column
+from jaxinterp.sweeps.savings import extent
 
 
 class _Seed(NamedTuple):
@@ -73,9 +73,8 @@ def estimate_cells(problem: Problem, ledger: Ledger, job: Job, share: float, rul
 
 
 def need(problem: Problem, length: int) -> Need:
-    network, batch = problem.network, problem.scorer.batch
-    keys = length + batch.columns - batch.width
-    slots = min(keys, batch.columns - first_column(problem))
+    network = problem.network
+    keys, slots = extent(problem, length)
     # Reversing a stage keeps its forward values beside their gradients.
     working = costs.stage_bytes(network, slots, keys + slots, problem.tapped)
     logits = 12 * len(problem.scorer.columns) * VOCAB_BLOCK * problem.scorer.needs_vocab
@@ -108,7 +107,6 @@ def _effects(
         pieces[site, stage].append((region, numbers))
     columns = np.minimum(slots.columns, base.batch.width)
     by_slot = {site: flags[rows][:, columns] for site, flags in changing.items()}
-    units = None if cells.unit_axis is None else np.asarray(cells.coords[cells.unit_axis])
 
     def context_of(stage: int) -> Context:
         edited = tuple(site for site in changing if (site, stage) in pieces)
@@ -121,20 +119,13 @@ def _effects(
     ):
         for site, slope in slopes.items():
             for region, numbers in pieces[site, stage]:
-                for mask, own in cells.joint_masks(region, site, stage, slots):
-                    op = base.edit.op(site, stage, slots, mask)
-                    positions = None if own is None else _slots_of(own, slots)
-                    summed = _summed(network.mesh, op, slope, by_slot[site], positions, units)
+                for op, places in joint_ops(base, region, site, stage, slots):
+                    summed = _summed(network.mesh, op, slope, by_slot[site], places)
                     found.append((numbers, summed))
     effects = np.zeros((len(cells), len(rows)), wide(network.dtype))
     for numbers, summed in found:
         effects[numbers] += np.asarray(summed)
     return effects
-
-
-def _slots_of(columns: np.ndarray, slots: Slots) -> np.ndarray:
-    """Each column's slot in a single run, or -1 if it lies before the run."""
-    return np.maximum(columns - slots.columns[0], -1)
 
 
 @jax.jit(static_argnums=0)
@@ -143,18 +134,10 @@ def _summed(
     op: Op,
     slope: Slope,
     changing: Bool[np.ndarray, "prompt slot"],
-    positions: Int[np.ndarray, "prompt position"] | None,
-    units: Int[np.ndarray, " unit"] | None,
+    places: Places,
 ) -> Float[Array, "position unit prompt"]:
     """An op's change times the gradient, summed within each cell of the swept axes."""
     change = (op(slope.value) - slope.value).astype(wide(slope.value.dtype))
     assert op.mask is not None
     effect = jnp.where(op.mask, change * slope.gradient, 0)
-    effect = effect.reshape(*effect.shape[:2], 1 if units is None else effect.shape[2], -1).sum(3)
-    effect = jnp.where(changing[:, :, None], effect if units is None else effect[:, :, units], 0)
-    if positions is None:
-        effect = effect.sum(1, keepdims=True)
-    else:
-        picked = effect[jnp.arange(len(effect))[:, None], positions]
-        effect = jnp.where(positions[:, :, None] >= 0, picked, 0)
-    return replicate(mesh, effect.transpose(1, 2, 0))
+    return replicate(mesh, places.by_cell(effect, changing, jnp.sum))

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool
 
 from jaxinterp.engine.ops import Op
 from jaxinterp.engine.step import Compiled, recorded
 from jaxinterp.nn.dictionary import Features
 from jaxinterp.nn.sharding import replicate
 from jaxinterp.sweeps.base_run import BaseRun
+from jaxinterp.sweeps.joint import Places, joint_ops
 
 
 def changing_cells(base: BaseRun) -> Bool[np.ndarray, "cell prompt"]:
@@ -24,7 +25,6 @@ def changing_cells(base: BaseRun) -> Bool[np.ndarray, "cell prompt"]:
     """
     cells, slots = base.cells, base.slots([base.start])
     view, valid = slots.view(base.batch), base.batch.valid[:, slots.columns]
-    units = None if cells.unit_axis is None else np.asarray(cells.coords[cells.unit_axis])
     found = np.zeros((len(cells), len(base.rows)), bool)
     features: dict[tuple[str, int], Features] = {}
     for site, stage, region, numbers in sorted(cells.pieces(), key=lambda piece: piece[:2]):
@@ -32,10 +32,8 @@ def changing_cells(base: BaseRun) -> Bool[np.ndarray, "cell prompt"]:
             context = base.context(stage, slots, view, record=(site,))
             Compiled(base.network.stage(stage))(base.input(stage, slots), context)
             features = {(site, stage): recorded(context)[site]}  # one layer's at a time
-        for mask, columns in cells.joint_masks(region, site, stage, slots):
-            op = base.edit.op(site, stage, slots, mask)
-            positions = None if columns is None else columns - slots.columns[0]
-            flags = _changes(base.network.mesh, op, features[site, stage], valid, positions, units)
+        for op, places in joint_ops(base, region, site, stage, slots):
+            flags = _changes(base.network.mesh, op, features[site, stage], valid, places)
             found[numbers] |= np.asarray(flags)
     return found
 
@@ -46,15 +44,6 @@ def _changes(
     op: Op,
     features: Features,
     valid: Bool[np.ndarray, "prompt slot"],
-    positions: Int[np.ndarray, "prompt position"] | None,
-    units: Int[np.ndarray, " unit"] | None,
+    places: Places,
 ) -> Bool[Array, "position unit prompt"]:
-    """`positions` are slots, and are negative where they lie before the first."""
-    differs = (op(features) != features) & valid[:, :, None]
-    differs = differs.any(2, keepdims=True) if units is None else differs[:, :, units]
-    if positions is None:
-        differs = differs.any(1, keepdims=True)
-    else:
-        rows = jnp.arange(len(differs))[:, None]
-        differs = differs[rows, jnp.maximum(positions, 0)] & (positions >= 0)[:, :, None]
-    return replicate(mesh, differs.transpose(1, 2, 0))
+    return replicate(mesh, places.by_cell(op(features) != features, valid, jnp.any))

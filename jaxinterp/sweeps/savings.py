@@ -53,6 +53,13 @@ def first_column(problem: Problem) -> int:
     return int(min(problem.cells.start.min(), problem.scorer.columns[0]))
 
 
+def extent(problem: Problem, length: int) -> tuple[int, int]:
+    """The columns of a prompt of so many tokens, and how many lie from `first_column` on."""
+    batch = problem.scorer.batch
+    columns = length + batch.columns - batch.width
+    return columns, min(columns, batch.columns - first_column(problem))
+
+
 def shared_start(problem: Problem) -> int:
     """How many leading columns of the source prompts can be taken from the base run."""
     base, source = problem.scorer.batch, problem.edit.other
