@@ -17,6 +17,7 @@ from jaxinterp.circuits import graph
 from jaxinterp.circuits.edge_circuit import EdgeCircuit
 from jaxinterp.circuits.pairs import Pairs, Runs, embedding_change, head_changes
 from jaxinterp.engine.jobs import Chunk, open_job
+from jaxinterp.engine.metric import numbers_on_host
 from jaxinterp.engine.readout import AnyHidden
 from jaxinterp.engine.scoring import Scorer
 from jaxinterp.model import Model
@@ -91,7 +92,8 @@ def run_circuits(
 
 def _metrics(pairs: Pairs, scorer: Scorer, hidden: AnyHidden) -> np.ndarray:
     """[prompt, cell], where the first cell is the unedited run."""
-    raw = [pairs.numbers(scorer, hidden[:, [i]], hidden[:, :1]) for i in range(hidden.shape[1])]
+    cells, unedited = range(hidden.shape[1]), hidden[:, :1]
+    raw = [numbers_on_host(pairs.network, scorer, hidden[:, [i]], unedited) for i in cells]
     return scorer.finish(np.stack(raw), raw[0]).T
 
 

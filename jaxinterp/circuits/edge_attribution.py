@@ -23,8 +23,8 @@ from jaxinterp.circuits.pairs import (
 )
 from jaxinterp.engine.backward import under_rule
 from jaxinterp.engine.jobs import Chunk, Job, open_job
-from jaxinterp.engine.readout import AnyHidden, Hidden, read_out_with_gradient
-from jaxinterp.engine.scoring import Scorer
+from jaxinterp.engine.metric import metric_on_host, metric_with_gradient
+from jaxinterp.engine.readout import AnyHidden
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import PromptsLike
 from jaxinterp.model import Model
@@ -148,11 +148,11 @@ class _Scoring:
         self.seeds: list[np.ndarray] = []
         if pairs.scorer.whole:
             every = job.gather(pairs.scorer.batch.lengths, pairs.need, self._hidden_states, share=0)
-            base, mesh = every[:, :1], pairs.network.mesh
-            self.baseline = _baseline(pairs, pairs.scorer, base)
+            base, network, scorer = every[:, :1], pairs.network, pairs.scorer
+            self.baseline = metric_on_host(network, scorer, base, None)
             for index in range(len(shares)):
-                gradient = _seed(pairs, pairs.scorer, every[:, index + 1, None], base)
-                self.seeds.append(to_host(mesh, gradient))
+                _, gradient = metric_with_gradient(network, scorer, every[:, index + 1, None], base)
+                self.seeds.append(to_host(network.mesh, gradient))
 
     def summed(self, rows: np.ndarray, share: float) -> tuple[Scores, float]:
         """The sums of these prompts' scores and of their baselines."""
@@ -177,32 +177,19 @@ class _Scoring:
             if self.seeds:
                 seed: Any = self.seeds[index][rows]
             else:
-                seed = _seed(pairs, runs.scorer, runs.hidden(run.streams[-1]), base)
+                hidden = runs.hidden(run.streams[-1])
+                _, seed = metric_with_gradient(pairs.network, runs.scorer, hidden, base)
             final = under_rule(runs.network.final, self.rule)
             gradient = _before_final_norm(final, run.streams[-1], runs.scored, seed, is_real)
             scores = scores + _scores(runs, run, gradient, self.rule).astype(float) / len(
                 self.shares
             )
             chunk.report((index + 1) / len(self.shares))
-        baseline = (
-            _baseline(pairs, runs.scorer, base) if self.baseline is None else self.baseline[rows]
-        )
+        if self.baseline is None:
+            baseline = metric_on_host(pairs.network, runs.scorer, base, None)
+        else:
+            baseline = self.baseline[rows]
         return scores, float(baseline[: chunk.real].sum())
-
-
-def _baseline(pairs: Pairs, scorer: Scorer, base: AnyHidden) -> np.ndarray:
-    unedited = pairs.numbers(scorer, base, base)
-    return scorer.finish(unedited, unedited)
-
-
-def _seed(pairs: Pairs, scorer: Scorer, hidden: AnyHidden, base: AnyHidden) -> Hidden:
-    """The metric's gradient at some hidden states."""
-    slope = np.array(scorer.slope)
-    if scorer.name == "indirect_effect":
-        # The one metric that is not linear in the readout's numbers.
-        change = pairs.numbers(scorer, hidden, base) - pairs.numbers(scorer, base, base)
-        slope = slope * np.exp(change * (-1, 1))
-    return read_out_with_gradient(pairs.network.unembedding, scorer.readout, hidden, base, slope)[1]
 
 
 def _run_between(runs: Runs, share: float) -> Run:

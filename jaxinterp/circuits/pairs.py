@@ -12,7 +12,7 @@ from jaxinterp.engine import costs, sources
 from jaxinterp.engine.buckets import padding_columns
 from jaxinterp.engine.forward import Past, run_past
 from jaxinterp.engine.jobs import Need
-from jaxinterp.engine.readout import AnyHidden, Hidden, read_out
+from jaxinterp.engine.readout import Hidden
 from jaxinterp.engine.scoring import Scorer, bind_metric
 from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.step import Compiled, Taps, compiled, recorded
@@ -79,12 +79,6 @@ class Pairs:
         total = held + 3 * costs.stage_bytes(network, slots, keys)
         # A stage reads all of that, so even on a CPU chunks are best far larger than usual.
         return Need(total - total // 8, total // 8)
-
-    def numbers(self, scorer: Scorer, hidden: AnyHidden, unedited: AnyHidden) -> np.ndarray:
-        """The readout's numbers [prompt, answer]."""
-        return np.asarray(read_out(self.network.unembedding, scorer.readout, hidden, unedited))[
-            :, 0
-        ]
 
 
 class Run(NamedTuple):

@@ -14,7 +14,8 @@ from jaxinterp.engine import costs, recording
 from jaxinterp.engine.backward import backward, spread
 from jaxinterp.engine.forward import INPUT, Pass
 from jaxinterp.engine.jobs import Need, open_job
-from jaxinterp.engine.measuring import Measurement, metric_of, refuse_gradient
+from jaxinterp.engine.measuring import Measurement
+from jaxinterp.engine.metric import metric_of, refuse_gradient
 from jaxinterp.engine.readout import VOCAB_BLOCK, Hidden
 from jaxinterp.engine.recording import Found, Request
 from jaxinterp.engine.regions import Region

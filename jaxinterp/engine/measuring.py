@@ -1,8 +1,7 @@
 """A metric after some edits, from a plain pass: on the host, or as an array that JAX can trace."""
 
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,10 @@ from jaxinterp.engine import steady, traced_ids
 from jaxinterp.engine.binding import BoundEdits, bind_all
 from jaxinterp.engine.boxes import is_traced
 from jaxinterp.engine.jobs import Chunk, Job, Need
-from jaxinterp.engine.readout import VOCAB_BLOCK, AnyHidden, Hidden, read_out
+from jaxinterp.engine.metric import metric_of
+from jaxinterp.engine.readout import VOCAB_BLOCK, Hidden
 from jaxinterp.engine.recording import Request, pass_need, read
 from jaxinterp.engine.scoring import Scorer, bind_metric
-from jaxinterp.errors import InputError
 from jaxinterp.interventions.edits import as_edits
 from jaxinterp.interventions.prompts import as_prompts
 from jaxinterp.loading.tokens import Codec
@@ -110,35 +109,6 @@ class Measurement:
     def _requests(self, scorer: Scorer) -> dict[str, Request]:
         columns = np.where(scorer.batch.valid[:, scorer.columns], scorer.columns, -1)
         return {"final_norm": Request([self.network.spec.layers], columns)}
-
-
-def metric_of(
-    network: Network, scorer: Scorer, edited: AnyHidden, unedited: AnyHidden | None
-) -> Float[Array, " prompt"]:
-    """The metric from the last hidden states. `unedited` may be None if it is not compared with."""
-    if not scorer.has_gradient:
-        edited = _without_gradient(scorer.name, edited)
-    before = edited if unedited is None else unedited
-    raw = read_out(network.unembedding, scorer.readout, edited, before)[:, 0]
-    if unedited is None or scorer.name != "indirect_effect":
-        return scorer.finish(raw, raw)
-    return scorer.finish(raw, read_out(network.unembedding, scorer.readout, before, before)[:, 0])
-
-
-def refuse_gradient(name: str) -> NoReturn:
-    raise InputError(
-        f"{name} is a step function of the logits, so it has no gradient. Differentiate log_prob "
-        f"or logit_diff, and take {name} outside jax.grad."
-    )
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _without_gradient(name: str, hidden: AnyHidden) -> AnyHidden:
-    """JAX's own gradient would be 0, and a training loop would quietly learn nothing."""
-    return hidden
-
-
-_without_gradient.defjvp(lambda name, *_: refuse_gradient(name))
 
 
 def _joined(parts: list[tuple[Chunk, Array]]) -> Array:

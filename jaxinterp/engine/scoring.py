@@ -39,9 +39,14 @@ class Scorer:
         return self.readout.kind != "logit_diff"
 
     @property
+    def is_relative(self) -> bool:
+        """Whether `finish` needs the unedited numbers. A user's function may have the same name."""
+        return not self.whole and self.name == "indirect_effect"
+
+    @property
     def compares(self) -> bool:
         """Whether it reads the unedited run too."""
-        return not self.whole and self.name in ("kl", "indirect_effect")
+        return self.is_relative or self.readout.kind == "kl"
 
     @property
     def has_gradient(self) -> bool:
@@ -56,13 +61,13 @@ class Scorer:
         xp = np if isinstance(raw, np.ndarray) else jnp
         raw = raw.astype(np.float64 if xp is np else wide(raw.dtype))
         with np.errstate(over="ignore", invalid="ignore"):
-            if self.name == "indirect_effect" and not self.whole:
+            if self.is_relative:
                 change = raw - unedited
                 return (xp.expm1(change[..., 1]) + xp.expm1(-change[..., 0])) / 2
             return (raw * xp.asarray(self.slope, raw.dtype)).sum(-1)
 
     def slopes(self, raw: np.ndarray, unedited: np.ndarray) -> np.ndarray:
-        """The derivative of `indirect_effect` in its raw numbers. Other metrics' is `slope`."""
+        """The derivative of a relative metric in its raw numbers. Other metrics' is `slope`."""
         with np.errstate(over="ignore", invalid="ignore"):
             return np.exp((raw - unedited) * (-1, 1)) * self.slope
 

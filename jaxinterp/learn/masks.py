@@ -10,7 +10,7 @@ import xarray as xr
 from jaxtyping import Array, Bool, Float
 
 from jaxinterp.engine.jobs import open_job
-from jaxinterp.engine.measuring import refuse_gradient
+from jaxinterp.engine.metric import refuse_gradient
 from jaxinterp.engine.steady import steady_shapes
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.interventions.edits import Edit

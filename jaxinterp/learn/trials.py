@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxinterp.engine.backward import backward, spread
+from jaxinterp.engine.metric import ByPrompt, metric_on_host, metric_with_gradient
 from jaxinterp.engine.ops import Op
-from jaxinterp.engine.readout import AnyHidden, Hidden, read_out, read_out_with_gradient
+from jaxinterp.engine.readout import AnyHidden, Hidden
 from jaxinterp.engine.scoring import Scorer
 from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.step import Taps, compiled, recorded
@@ -21,8 +22,6 @@ from jaxinterp.nn.transformer import forward
 from jaxinterp.sweeps.base_run import BaseRun, take_slots
 
 Values = Float[np.ndarray, "..."]
-ByPrompt = Float[np.ndarray, " prompt"]
-Raw = Float[np.ndarray, "prompt answer"]
 
 
 class Trial(NamedTuple):
@@ -88,44 +87,31 @@ class Scoring:
     """The metric of a chunk's prompts, from the final norm's output at all slots."""
 
     def __init__(self, base: BaseRun, targets: Targets, final: Stream) -> None:
-        self.unembedding, self.order = base.network.unembedding, np.arange(len(base.rows))
+        self.network, self.order = base.network, np.arange(len(base.rows))
         self.edited = take_slots(final, base.scored[None])
         if targets.moved is not None:  # the chunk then has all prompts in order, and perhaps filler
             self.order[: len(targets.moved)] = targets.moved
             self.edited = self.edited[self.order]
         self.scorer = targets.scorer.take(base.rows[self.order])
-        self.unedited: AnyHidden = self.edited
+        self.unedited: AnyHidden | None = None
         if targets.unedited is not None:
             self.unedited = targets.unedited[base.rows]
         elif self.scorer.compares:
             self.unedited = base.hidden()
-        is_relative = self.scorer.compares and self.scorer.name == "indirect_effect"
-        self.before = self._raw(self.unedited) if is_relative else None
 
     def values(self) -> ByPrompt:
-        return self._finished(self._raw(self.edited))
+        values = metric_on_host(self.network, self.scorer, self.edited, self.unedited)
+        return values[np.argsort(self.order)]
 
     def with_gradient(self, weights: ByPrompt) -> tuple[ByPrompt, Hidden]:
         """The values, and the gradient of their weighted sum at the scored slots."""
-        slopes = np.array(self.scorer.slope)
-        if self.before is not None:
-            slopes = self.scorer.slopes(self._raw(self.edited), self.before)
-        slopes = (weights[self.order, None] * slopes).astype(np.float32)
-        given = self.unembedding, self.scorer.readout, self.edited, self.unedited
-        raw, seeds = read_out_with_gradient(*given, slopes)
-        is_moved = (np.diff(self.order) < 0).any()
-        return self._finished(np.asarray(raw)[:, 0]), seeds[
-            np.argsort(self.order)
-        ] if is_moved else seeds
-
-    def _raw(self, hidden: AnyHidden) -> Raw:
-        return np.asarray(read_out(self.unembedding, self.scorer.readout, hidden, self.unedited))[
-            :, 0
-        ]
-
-    def _finished(self, raw: Raw) -> ByPrompt:
-        values = self.scorer.finish(raw, raw if self.before is None else self.before)
-        return values[np.argsort(self.order)]
+        values, seeds = metric_with_gradient(
+            self.network, self.scorer, self.edited, self.unedited, weights[self.order]
+        )
+        if (np.diff(self.order) > 0).all():
+            return values, seeds
+        back = np.argsort(self.order)
+        return values[back], seeds[back]
 
 
 @jax.jit(static_argnums=0)

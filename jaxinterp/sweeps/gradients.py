@@ -12,8 +12,9 @@ from jaxtyping import Array, Bool, Float
 from jaxinterp.engine import costs
 from jaxinterp.engine.backward import Slope, backward, spread
 from jaxinterp.engine.jobs import Chunk, Job, Need
+from jaxinterp.engine.metric import metric_with_gradient
 from jaxinterp.engine.ops import Op
-from jaxinterp.engine.readout import VOCAB_BLOCK, AnyHidden, read_out_with_gradient
+from jaxinterp.engine.readout import VOCAB_BLOCK, AnyHidden
 from jaxinterp.engine.scoring import Scorer
 from jaxinterp.nn.context import Context
 from jaxinterp.nn.network import Network
@@ -89,12 +90,7 @@ def _keep(problem: Problem) -> Keep:
 
 
 def _seed(network: Network, scorer: Scorer, hidden: AnyHidden) -> _Seed:
-    slope = np.array(scorer.slope)
-    raw, gradient = read_out_with_gradient(
-        network.unembedding, scorer.readout, hidden, hidden, slope
-    )
-    unedited = np.asarray(raw)[:, 0]
-    return _Seed(scorer.finish(unedited, unedited), gradient)
+    return _Seed(*metric_with_gradient(network, scorer, hidden, None))
 
 
 def _effects(
