@@ -25,7 +25,7 @@ from jaxinterp.files.messages import is_conversation
 from jaxinterp.files.output import prepare_folder
 from jaxinterp.files.owned import SWEEP, check_outputs
 from jaxinterp.files.prompts import read_prompts
-from jaxinterp.interventions.sites import parse_site, require_axis
+from jaxinterp.interventions.sites import SweptAxis, parse_site, require_axis
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from jaxinterp.model import Model
     from jaxinterp.planning.tools import Estimate
 
-Axis = Literal["layer", "position", "key_position", "head", "neuron", "feature"]
 Metric = Literal[
     "logit_diff", "indirect_effect", "log_prob", "accuracy", "normalized_logit", "kl", "loss"
 ]
@@ -54,7 +53,7 @@ class SweepConfig(ModelConfig):
     dictionaries: tuple[DictionaryConfig, ...] = ()
     prompts: Path
     edit: EditConfig
-    over: Axis | tuple[Axis, ...]
+    over: SweptAxis | tuple[SweptAxis, ...]
     metric: Metric = "logit_diff"
     method: Literal["exact", "attribution"] = "exact"
     exact: int = 0

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from typing import Literal, get_args
 
 from jaxinterp.errors import InputError, suggest
 
@@ -30,8 +31,11 @@ _SITES = {
 }
 SITES = tuple(_SITES)
 OUTSIDE_LAYERS = ("embed", "final_norm")
-TOKEN_AXES = ("position", "key_position")
-UNIT_AXES = ("head", "neuron", "feature")  # those that a selection can index within a token
+TokenAxis = Literal["position", "key_position"]
+UnitAxis = Literal["head", "neuron", "feature"]  # those that a selection can index within a token
+SweptAxis = Literal["layer", TokenAxis, UnitAxis]
+TOKEN_AXES: tuple[str, ...] = get_args(TokenAxis)
+UNIT_AXES: tuple[str, ...] = get_args(UnitAxis)
 FEATURES = "features"  # a dictionary's site, unless it is attached under another name
 # The names that dictionaries have been given. It only lets `at` refuse a misspelt site at once,
 # before there is a model. Which sites a model has is for its modules to say.

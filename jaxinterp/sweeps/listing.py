@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import and_, or_
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -21,7 +21,7 @@ from jaxinterp.interventions.prompts import Batch
 from jaxinterp.interventions.selections import Position, Selection, as_selection, at
 from jaxinterp.sweeps.cells import Cells
 
-AXES = ("layer", "position", "key_position", *sites.UNIT_AXES)
+AXES = get_args(sites.SweptAxis)
 RESERVED = ("step", "prompt", "baseline", "done", "exact", "result")
 
 Columns = Int[np.ndarray, "prompt label"]  # -1 where a prompt has no such token
