@@ -72,19 +72,21 @@ def attribute(
             found = ledger.finish({"metric": name})
         values, agreement = found.values, {}
 
-        def mean_effects(values: np.ndarray) -> Float[np.ndarray, " cell"]:
-            return np.where(cells.live, values - found.baseline, 0).mean(1)
+        def mean_effects(values: np.ndarray, live: np.ndarray) -> Float[np.ndarray, " cell"]:
+            return np.where(live, values - found.baseline, 0).mean(1)
 
         if exact:
-            estimated = mean_effects(values)
+            estimated = mean_effects(values, cells.live)
             order = np.argsort(-abs(estimated), kind="stable")
             top = np.sort(order[cells.measured[order].any(1)][:exact])
             patched, todo = Ledger.empty(template), by_edit(top[cells.live[top].any(1)], problems)
             with patched.split(len(problems)) as ledgers:
-                for each, some, own in zip(problems, todo, ledgers, strict=True):
+                live = [
                     run_cells(Exact(each), some, own, job, chunk, share)
+                    for each, some, own in zip(problems, todo, ledgers, strict=True)
+                ]
             values[top], chosen[top] = patched.progress.values[top], True
-            agreement = _agreement(estimated[top], mean_effects(values)[top])
+            agreement = _agreement(estimated[top], mean_effects(values, np.concatenate(live))[top])
     report_not_finite(values, cells.measured, name)
     result = problem.label(values, found.baseline).assign_attrs(agreement, complete=True, rule=rule)
     if exact:

@@ -30,7 +30,6 @@ from jaxinterp.sweeps.problem import (
     pose_each,
     report_not_finite,
 )
-from jaxinterp.sweeps.savings import flops
 from jaxinterp.sweeps.schedule import run_cells
 from jaxinterp.sweeps.tiles import Kind
 
@@ -114,7 +113,7 @@ def run_sweep(
     network, todo = problem.network, np.flatnonzero(problem.cells.live.any(1))[index::count]
     attrs = {"metric": problem.scorer.name, **attrs}
     template = problem.template
-    fill: Callable[..., None] = run_cells
+    fill: Callable[..., np.ndarray] = run_cells
     if not options.per_prompt:
         parts = summary.parts(problems)
         template, fill = summary.template(problem, parts), partial(summary.run_parts, parts)
@@ -124,12 +123,9 @@ def run_sweep(
     ):
         with ledger.split(len(kinds)) as ledgers:
             for kind, cells, own in zip(kinds, by_edit(todo, problems), ledgers, strict=True):
-                fill(kind, cells, own, job, options.chunk, 1 / len(kinds))
-        # Only now is it known which cells of a dictionary had to be computed.
-        problem = joined(axis, problems)
-        if isinstance(kinds[0], Exact):
-            needed, plain = map(sum, zip(*map(flops, problems), strict=True))
-            attrs |= {"flops": needed, "plain_flops": plain}
+                live = fill(kind, cells, own, job, options.chunk, 1 / len(kinds)).any(1)
+                for name, amount in kind.work(live).items():
+                    attrs[name] = attrs.get(name, 0) + amount
         attrs["noise"] = pooled(ledger.progress.noise)
         found = ledger.finish(attrs)
     if options.per_prompt:
@@ -152,7 +148,7 @@ def _report_noise(problem: Problem, found: Progress, noise: float) -> None:
     if problem.network.mixed:
         return  # its noise is mostly that of the largest cells, and says little of the small ones
     computed = problem.cells.live & found.done
-    if problem.network.spec.dictionaries:  # a resumed sweep has not looked for the idle ones
+    if problem.network.spec.dictionaries:  # an idle entry holds the baseline, in a store too
         computed &= found.values != found.baseline
     with np.errstate(invalid="ignore"):
         below = np.count_nonzero((np.abs(found.values - found.baseline) < noise) & computed)

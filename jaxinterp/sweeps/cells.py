@@ -34,8 +34,7 @@ class Cells:
     with_readings: frozenset[str] = frozenset()  # the sites where the edit `needs_readings`
     entry: np.ndarray = field(default_factory=lambda: np.empty(0))  # [cell]: first changed stage
     start: np.ndarray = field(default_factory=lambda: np.empty(0))  # [cell]: first changed column
-    # [cell, prompt]: may change. A sweep clears entries as it finds features that stay as they are.
-    live: np.ndarray = field(default_factory=lambda: np.empty(0))
+    live: np.ndarray = field(default_factory=lambda: np.empty(0))  # [cell, prompt]: may change
     measured: np.ndarray = field(default_factory=lambda: np.empty(0))  # [cell, prompt]: not NaN
 
     @property

@@ -1,7 +1,7 @@
 """The tiles of an ordinary sweep: each cell's edit, and all that follows from it."""
 
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from jaxinterp.engine.forward import INPUT
 from jaxinterp.engine.ops import Arithmetic, OneNeuron, Op
@@ -11,7 +11,13 @@ from jaxinterp.nn.rank_one import RankOne
 from jaxinterp.nn.transformer import forward
 from jaxinterp.sweeps.base_run import BaseRun
 from jaxinterp.sweeps.problem import Problem
-from jaxinterp.sweeps.savings import edits_one_neuron, known_points, may_be_idle, stays_rank_one
+from jaxinterp.sweeps.savings import (
+    edits_one_neuron,
+    flops,
+    known_points,
+    may_be_idle,
+    stays_rank_one,
+)
 from jaxinterp.sweeps.tiles import Finals, Kind, Tile, jittered
 
 
@@ -35,6 +41,10 @@ class Exact(Kind):
         stages = entries | {entry + 1 for entry in entries if entry in layers}
         edited = self.problem.edit.region.stages.values() if self.skips_idle else ()
         return stages.union(*edited)
+
+    def work(self, live: Bool[np.ndarray, " cell"]) -> dict[str, float]:
+        needed, plain = flops(self.problem, live)
+        return {"flops": needed, "plain_flops": plain}
 
     def run(self, base: BaseRun, tile: Tile) -> Finals:
         run = _TileRun(self, base, tile)

@@ -1,6 +1,7 @@
 """Which work a sweep can leave out, and how much is left."""
 
 import numpy as np
+from jaxtyping import Bool
 
 from jaxinterp.interventions import sites
 from jaxinterp.nn.outline import outline
@@ -10,14 +11,18 @@ from jaxinterp.sweeps.problem import Problem
 RANK_ONE_PROMPTS = 3
 
 
-def flops(problem: Problem) -> tuple[float, float]:
-    """The matrix FLOPs that the sweep needs, and those of one full pass for each cell."""
+def flops(problem: Problem, live: Bool[np.ndarray, " cell"] | None = None) -> tuple[float, float]:
+    """The matrix FLOPs that the sweep needs, and those of one full pass for each cell.
+
+    `live` has the cells that had to be computed, if a run has found some to be idle.
+    """
     spec, batch, cells = problem.network.spec, problem.scorer.batch, problem.cells
     block = outline(spec).block
     keys_values, rest = block.flops()
     tapped = problem.tapped
     layer, unembed = keys_values + rest, 2 * spec.width * spec.vocab
-    live = cells.live.any(1)
+    if live is None:
+        live = np.asarray(cells.live.any(1))
     entry, slots = cells.entry[live].astype(float), batch.columns - cells.start[live].astype(float)
     if problem.has_function:
         slots[:] = batch.columns

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxinterp.engine.buckets import fine_bucket
 from jaxinterp.engine.jobs import Chunk, Job
@@ -12,58 +12,70 @@ from jaxinterp.engine.scoring import Scorer
 from jaxinterp.sweeps.evaluate import AllPrompts, Evaluator, Found, OneChunk
 from jaxinterp.sweeps.ledger import Ledger
 from jaxinterp.sweeps.plan import Planner
-from jaxinterp.sweeps.problem import Problem
 from jaxinterp.sweeps.tiles import JITTERED, NULL, Kind
 
 # Of the difference form's cells, a tenth are run again at full precision, within these bounds.
 FEWEST_CHECKED, MOST_CHECKED = 6, 24
 
+# `Cells.live` for some prompts, less the entries that were found to change no feature.
+Live = Bool[np.ndarray, "cell prompt"]
+
 
 def run_cells(
     kind: Kind, todo: np.ndarray, ledger: Ledger, job: Job, most_cells: int | None, share: float = 1
-) -> None:
-    """Fill the ledger for the cells numbered in `todo`, and for all that need no computing."""
+) -> Live:
+    """Fill the ledger for the cells numbered in `todo`, and for all that need no computing.
+
+    Gives the ledger's entries that may differ from the baseline. Prompts that it had finished
+    before are not searched for idle cells again.
+    """
     planner = Planner(kind, todo, job, most_cells)
     if kind.problem.scorer.whole:
         return _fill(planner, AllPrompts(planner), todo, ledger)
+    live = np.zeros(ledger.progress.done.shape, bool)
 
     def work(chunk: Chunk) -> None:
-        _fill(planner, OneChunk(planner, chunk), todo, ledger)
+        live[:, chunk.own - ledger.first] = _fill(planner, OneChunk(planner, chunk), todo, ledger)
 
     job.run(planner.batch.lengths, planner.need, work, share, among=ledger.rows)
+    return live
 
 
-def _fill(planner: Planner, evaluate: Evaluator, todo: np.ndarray, ledger: Ledger) -> None:
+def _fill(planner: Planner, evaluate: Evaluator, todo: np.ndarray, ledger: Ledger) -> Live:
     problem, rows = planner.problem, evaluate.rows
 
     def done(cells: np.ndarray) -> bool:
         return bool(ledger.done(cells, rows).all())
 
+    def write(cells: np.ndarray, values: np.ndarray) -> None:
+        values = np.where(live[cells], values, ledger.baseline(rows))
+        measured = problem.cells.measured[np.ix_(cells, rows)]
+        ledger.write(cells, rows, np.where(measured, values, np.nan))
+
     is_finished = done(todo) and ledger.has_baseline(rows)
     lacks_noise = planner.keep.anchored and not ledger.has_noise(rows)
-    idle = planner.idle
+    idle, live = planner.idle, np.take(problem.cells.live, rows, 1)
     if planner.kind.skips_idle and (lacks_noise or not is_finished):
-        every, todo = todo, _without_idle(problem, evaluate, todo)
+        live[todo] &= evaluate.changing()[todo]
+        every, todo = todo, _without_idle(todo, live, len(problem.scorer.batch))
         idle = np.union1d(idle, np.setdiff1d(every, todo))
     if not (done(todo) and ledger.has_baseline(rows)):
         baseline, noise, results = _metrics(planner, evaluate(todo, done))
         ledger.write_baseline(rows, baseline, noise)
         for cells, values in results:
-            _write(problem, ledger, cells, rows, values)
+            write(cells, values)
     if lacks_noise:
-        noise = _error_of_difference_form(planner, evaluate, todo, ledger)
+        noise = _error_of_difference_form(planner, evaluate, todo, live, ledger)
         ledger.write_baseline(rows, ledger.baseline(rows), noise)
-    left = idle[~ledger.done(idle, rows)]
-    _write(problem, ledger, left, rows, ledger.baseline(rows))
+    write(idle[~ledger.done(idle, rows)], ledger.baseline(rows))
+    return live
 
 
-def _without_idle(problem: Problem, evaluate: Evaluator, todo: np.ndarray) -> np.ndarray:
-    """The cells that change a feature in these prompts. It clears the other entries of `live`."""
-    entries = np.ix_(todo, evaluate.rows)
-    problem.cells.live[entries] &= evaluate.changing()[todo]
-    is_live = problem.cells.live[entries].any(1)
+def _without_idle(todo: np.ndarray, live: Live, all_prompts: int) -> np.ndarray:
+    """The cells that change a feature in one of `live`'s prompts."""
+    is_live = live[todo].any(1)
     count = int(is_live.sum())
-    if count and len(evaluate.rows) < len(problem.scorer.batch):
+    if count and live.shape[1] < all_prompts:
         # Each chunk has its own count. Rounded up with idle cells, few shapes of tile are compiled.
         count = fine_bucket(count)
     return np.sort(todo[np.argsort(~is_live, kind="stable")[:count]])
@@ -93,16 +105,8 @@ def _finished(scorer: Scorer, found: Found, unedited: np.ndarray) -> Found:
     return Found(found.cells[own], scorer.finish(found.values[own], unedited))
 
 
-def _write(
-    problem: Problem, ledger: Ledger, cells: np.ndarray, rows: np.ndarray, values: np.ndarray
-) -> None:
-    entries = np.ix_(cells, rows)
-    values = np.where(problem.cells.live[entries], values, ledger.baseline(rows))
-    ledger.write(cells, rows, np.where(problem.cells.measured[entries], values, np.nan))
-
-
 def _error_of_difference_form(
-    planner: Planner, evaluate: Evaluator, todo: np.ndarray, ledger: Ledger
+    planner: Planner, evaluate: Evaluator, todo: np.ndarray, live: Live, ledger: Ledger
 ) -> Float[np.ndarray, " prompt"]:
     """The root-mean-square error over the cells, from a few that are run again precisely."""
     rows = evaluate.rows
@@ -116,7 +120,7 @@ def _error_of_difference_form(
     cells, precise = map(np.concatenate, zip(*results, strict=True))
     with np.errstate(invalid="ignore"):
         errors = effects[picks] - (precise[np.argsort(cells)] - baseline)
-    counts = np.isfinite(errors) & planner.problem.cells.live[np.ix_(todo[picks], rows)]
+    counts = np.isfinite(errors) & live[todo[picks]]
     return np.sqrt(weights @ np.square(np.where(counts, errors, 0)))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxinterp.engine.jobs import Job
 from jaxinterp.errors import InputError
@@ -48,19 +48,23 @@ def run_parts(
     job: Job,
     most_cells: int | None,
     share: float,
-) -> None:
-    """Fill a ledger of `template`'s shape, as `run_cells` fills one of every prompt."""
+) -> Bool[np.ndarray, "cell part"]:
+    """`run_cells` for a ledger of `template`'s shape. A part is live where any of its prompts is."""
     problem = kind.problem
+    live = np.stack([problem.cells.live[:, p.start : p.stop].any(1) for p in every_part], 1)
     cells = np.union1d(todo, np.flatnonzero(~problem.cells.live.any(1)))
     entries = (cells[:, None] * len(SUMS) + np.arange(len(SUMS))).ravel()
     for index, part in enumerate(every_part):
         if ledger.progress.done[entries, index].all():
             continue
         found = Ledger.empty(problem.template[..., part.start : part.stop], first=part.start)
-        run_cells(kind, todo, found, job, most_cells, share / len(every_part))
+        live[:, index] = run_cells(kind, todo, found, job, most_cells, share / len(every_part)).any(
+            1
+        )
         column, noise = np.array([index]), np.array([pooled(found.progress.noise)])
         ledger.write_baseline(column, found.progress.baseline.mean(keepdims=True), noise)
         ledger.write(entries, column, _sums(problem, found, cells, part).reshape(-1, 1))
+    return live
 
 
 def _sums(

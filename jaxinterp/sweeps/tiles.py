@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxinterp.engine.readout import Hidden, Numbers, Readout
 from jaxinterp.engine.slots import FILLER, Slots
@@ -75,6 +75,10 @@ class Kind:
     def resumes_from(self, entries: set[int]) -> set[int]:
         """The stages whose unedited values it needs, when cells enter at these."""
         raise NotImplementedError
+
+    def work(self, live: Bool[np.ndarray, " cell"]) -> dict[str, float]:
+        """The attributes of a result that count what computing these cells took."""
+        return {}
 
     def run(self, base: BaseRun, tile: Tile) -> Finals:
         """It returns before the tile is computed."""
