@@ -30,11 +30,16 @@ OPAQUE = ("Edit", "Selection", "Metric", "Model", "Site", "InputError", "NamedAr
 OPAQUE += ("Mask", "Subspace")
 SIZES = ("vocab", "context", "width", "layers", "heads", "kv_heads", "head_dim", "neurons")
 INTERNAL = ("Model.network", "NamedArray.")
+# The documented attributes that a class's own methods and signature do not show.
+LEARNED = ("score", "controls", "scores", "losses")
+ATTRIBUTES = {"Mask": ("chosen", "goal", *LEARNED), "Subspace": ("directions", *LEARNED)}
 
 
 def signature(function):
     found = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in found.parameters.values()]
+    # `**keywords` are only caught to be refused with advice, so they promise nothing.
+    taken = [p for p in found.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    bare = [p.replace(annotation=p.empty) for p in taken]
     text = str(found.replace(parameters=bare, return_annotation=found.empty))
     return re.sub(r" at 0x\w+", "", text)
 
@@ -47,6 +52,9 @@ def describe(path, value):
         opaque = value.__name__ in OPAQUE
         yield path + ("" if opaque else signature(value))
         fields = getattr(value, "__dataclass_fields__", ())
+        for name in ATTRIBUTES.get(value.__name__, ()):
+            if name in fields or hasattr(value, name):
+                yield f"{path}.{name}"
         for name, member in vars(value).items():
             full = f"{value.__name__}.{name}"
             if name[0] != "_" and name not in fields and not full.startswith(INTERNAL):
