@@ -1,5 +1,6 @@
 """The logit lens: what a stream, a neuron or a feature says about each token."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import xarray as xr
 from jaxtyping import Array, Float, Int
 
 from jaxinterp.arrays import NamedArray, sizes
+from jaxinterp.engine import devices
 from jaxinterp.engine.jobs import Chunk, Need, open_job
 from jaxinterp.engine.labelled import as_recording, token_labels
 from jaxinterp.errors import InputError, size_text, suggest
@@ -17,6 +19,7 @@ from jaxinterp.interventions.sites import FEATURES
 from jaxinterp.lens.vocabulary import Tokens, checked_indices, token_ids
 from jaxinterp.model import Model, codec
 from jaxinterp.nn.block import Block
+from jaxinterp.nn.context import AnyArray
 from jaxinterp.nn.ends import FinalNorm, Rows, Unembedding
 from jaxinterp.nn.network import Packed
 from jaxinterp.nn.sharding import replicate, split_work, to_host
@@ -52,8 +55,8 @@ def residual(
         stream["embed"], range(have["embed"])
     ):
         raise InputError("The stream's `embed` axis is out of order. Sort it: .sortby('embed').")
-    normed = _final_norm(model.network.final, recording.values.unwrap(*axes, "embed"))
-    found = _read(model, to_host(model.mesh, normed), axes, tokens, top, centred=centred, bias=True)
+    vectors = recording.values.unwrap(*axes, "embed")
+    found = _read(model, vectors, axes, tokens, top, centred=centred, is_stream=True)
     if recording.padding is not None:
         is_token = xr.DataArray(~recording.padding, dims=("prompt", "position"))
         found = found.where(is_token)
@@ -89,7 +92,7 @@ def neurons(
         chosen = checked_indices(neuron, spec.neurons, "neuron")
     vectors = to_host(network.mesh, _neuron_directions(block, network.final))[chosen]
     axes = ["neuron"] * chosen.ndim
-    result = _read(model, vectors, axes, tokens, top, centred=True, bias=False)
+    result = _read(model, vectors, axes, tokens, top, centred=True, is_stream=False)
     return result.assign_coords(neuron=(axes, chosen), layer=layer % spec.layers)
 
 
@@ -120,27 +123,30 @@ def features(
         )
     vectors = to_host(network.mesh, directions).reshape(*chosen.shape, -1)
     axes = ["feature"] * chosen.ndim
-    result = _read(model, vectors, axes, tokens, top, centred=True, bias=False)
+    result = _read(model, vectors, axes, tokens, top, centred=True, is_stream=False)
     return result.assign_coords(feature=(axes, chosen), layer=layer)
 
 
 def _read(
     model: Model,
-    vectors: np.ndarray,
+    vectors: Float[AnyArray, "*row embed"],
     axes: list[str],
     tokens: Tokens | None,
     top: int | None,
     *,
     centred: bool,
-    bias: bool,
+    is_stream: bool,
 ) -> xr.DataArray:
-    """Unembed `vectors`, which are past the final norm, a chunk of rows at a time."""
+    """Unembed `vectors`, a chunk of rows at a time.
+
+    A stream takes the final norm and the unembedding's bias. Directions are past the norm already.
+    """
     chosen = None if tokens is None else token_ids(model, tokens)
     ids = np.arange(model.spec.vocab) if chosen is None else chosen
     if top is not None and not (isinstance(top, int | np.integer) and 1 <= abs(top) <= len(ids)):
         raise InputError(f"top is {top!r}. Give an integer from 1 to {len(ids)}, or its negative.")
-    rows = vectors.reshape(-1, vectors.shape[-1])
-    size = 4 * len(rows) * (len(ids) if top is None else abs(top))
+    rows, width, bias = math.prod(vectors.shape[:-1]), vectors.shape[-1], is_stream
+    size = 4 * rows * (len(ids) if top is None else abs(top))
     if size > _LARGEST_RESULT:
         raise InputError(f"These logits would take {size_text(size)}. Give tokens= or top=.")
 
@@ -148,17 +154,20 @@ def _read(
     mean_row = _mean_row(network.unembedding, bias) if centred else None
     formed = network.spec.vocab if centred and mean_row is None else len(ids)
     count = len(ids) if top is None else abs(top)
-    values, places = np.empty((len(rows), count), np.float32), None
+    values, places = np.empty((rows, count), np.float32), None
     if top is not None:
         places = np.empty(values.shape, np.int32)
 
     def work(chunk: Chunk) -> tuple[Array, Array | None]:
-        return _unembed(network.unembedding, rows[chunk.rows], chosen, mean_row, top, centred, bias)
+        if is_stream:
+            x = _normed_rows(network.final, vectors, chunk.rows)
+        else:
+            x = vectors.reshape(rows, width)[chunk.rows]
+        return _unembed(network.unembedding, x, chosen, mean_row, top, centred, bias)
 
-    # Each chunk reads the whole unembedding, so it may be larger than a stage's temporaries.
-    need = Need(held=8 * formed, working=2 * formed)
+    need = _need(formed, width)
     with open_job(network, "lens") as job:
-        for chunk, (logits, ranked) in job.map(np.ones(len(rows), int), lambda _: need, work):
+        for chunk, (logits, ranked) in job.map(np.ones(rows, int), lambda _: need, work):
             values[chunk.own] = np.asarray(logits)[: chunk.real]
             if places is not None:
                 places[chunk.own] = np.asarray(ranked)[: chunk.real]
@@ -173,8 +182,23 @@ def _read(
     return xr.DataArray(values, dims=dims, coords=coords, name="logit")
 
 
+def _need(logits: int, width: int) -> Need:
+    """For one row that forms so many logits.
+
+    Each chunk reads the whole unembedding, so it may be larger than a stage's temporaries. But it
+    gains nothing from more rows than make that reading a sixteenth of its time.
+    """
+    device = devices.current()
+    enough_rows = 16 * device.weight_read_tokens
+    working = max(2 * logits, device.working_bytes // enough_rows)
+    return Need(held=8 * (logits + width), working=working)
+
+
 @jax.jit
-def _final_norm(final: Packed[FinalNorm], x: Array) -> Array:
+def _normed_rows(
+    final: Packed[FinalNorm], stream: Float[Array, "*all embed"], rows: Int[np.ndarray, " row"]
+) -> Float[Array, "row embed"]:
+    x = stream.reshape(-1, stream.shape[-1])[rows]
     return final.unpack().norm(x.astype(jnp.float32))
 
 
