@@ -10,7 +10,7 @@ import xarray as xr
 from jax.sharding import Mesh
 
 from jaxinterp.arrays import NamedArray, is_named, named
-from jaxinterp.engine.jobs import Chunk, Job, Need
+from jaxinterp.engine.jobs import Chunk, Job
 from jaxinterp.engine.progress import bar
 from jaxinterp.errors import InputError, size_text, suggest
 from jaxinterp.interventions import sites
@@ -19,7 +19,7 @@ from jaxinterp.model import Model
 from jaxinterp.nn.outline import outline
 from jaxinterp.nn.sharding import AXES
 from jaxinterp.probes.examples import FEATURE_AXES, are_per_token, as_examples
-from jaxinterp.probes.training import Settings, fit_probes, make_task
+from jaxinterp.probes.training import Settings, fit_probes, make_task, probe_need
 
 _DEFAULTS = Settings()
 Kind = Literal["classes", "regression"]
@@ -68,13 +68,12 @@ def _fit(
     *axes, row, feature = examples.values.dims
     *grid, count, width = examples.values.shape
     task = make_task(examples.labels, count, kind, settings, examples.prompt_of)
-    x = examples.values.values.reshape(-1, count, width)
-    floats = 3 * count * (width + task.outputs) + 6 * width * task.outputs
     # The job's rows are probes here. Its devices share out each minibatch, and not the probes.
-    need = Need(held=4 * floats, working=0)
+    x = [examples.values.values[index] for index in np.ndindex(*grid)]
+    need = probe_need(task, width)
 
     def work(chunk: Chunk) -> dict[str, np.ndarray]:
-        return fit_probes(x[chunk.own], task, settings, mesh)
+        return fit_probes([x[probe] for probe in chunk.own], task, settings, mesh)
 
     with bar("probes", None) as report:
         job = Job(int(settings.memory), report=report)

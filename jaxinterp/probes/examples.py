@@ -80,7 +80,8 @@ def _read(
     coords: dict[Any, Any] = dict(recording.coordinates)
     if isinstance(values, xr.DataArray):
         coords |= {axis: values[axis].values for axis in axes if axis in values.indexes}
-    array = xr.DataArray(np.asarray(recording.values.unwrap(*axes)), coords, axes)
+    # Transposed on the host, where that copies nothing.
+    array = xr.DataArray(np.asarray(recording.values.unwrap(*have)), coords, have).transpose(*axes)
     return array.assign_coords(prompt=array["prompt"].values), recording.padding
 
 

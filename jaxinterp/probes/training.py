@@ -1,5 +1,6 @@
 """Splitting the prompts, and training many linear probes at once."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,12 +13,14 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxinterp.arrays import is_named
+from jaxinterp.engine.jobs import Need
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.nn.sharding import axis_size, split_work, to_host
 
 # Training is short and gradients fade fast. With the usual b2 the first ones would freeze the rest.
 _ADAM = optax.scale_by_adam(b2=0.9)
 _CLASS_BUCKET = 64  # class counts are rounded up to this, so that similar tasks share a compile
+_BLOCK = 256  # examples that are copied at once, to sum or to predict them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,10 +74,10 @@ def score_of(predicted: np.ndarray, y: np.ndarray, *, regress: bool) -> np.ndarr
     return (predicted == y).mean(-1)
 
 
-def checked_values(x: np.ndarray) -> np.ndarray:
-    """A copy in float32."""
-    x = x.astype(np.float32)
-    if not np.isfinite(x).all():
+def checked_values(x: np.ndarray | Sequence[np.ndarray]) -> np.ndarray:
+    """One copy, in float32."""
+    x = np.array(x, np.float32, order="C")
+    if not np.isfinite([x.min(initial=0), x.max(initial=0)]).all():
         raise InputError("The values to probe hold NaN or infinity. Drop those prompts.")
     return x
 
@@ -162,14 +165,24 @@ def _split_by_class(
     return lined_up[steps], np.delete(lined_up, steps)
 
 
+def probe_need(task: Task, width: int) -> Need:
+    """What `fit_probes` takes for one probe. Its standardised values are the working set."""
+    rows = max(task.batches.shape[1], min(_BLOCK, len(task.y)))
+    floats = 5 * rows * (width + task.outputs) + 6 * width * task.outputs + 6 * len(task.y)
+    return Need(held=4 * floats, working=4 * len(task.y) * width)
+
+
 def fit_probes(
-    x: np.ndarray, task: Task, settings: Settings, mesh: Mesh | None
+    values: Sequence[Float[np.ndarray, "example feature"]],
+    task: Task,
+    settings: Settings,
+    mesh: Mesh | None,
 ) -> dict[str, np.ndarray]:
-    """Train and score the probes of `x`, which is [probe, example, feature]."""
-    x = checked_values(x)
-    mean = x[:, task.train].mean(1, keepdims=True, dtype=np.float64)
+    """Train and score a probe on each of `values`."""
+    x, count = checked_values(values), len(task.train)
+    mean = _total(block.astype(np.float64) for block in _blocks(x, task.train)) / count
     x -= mean
-    variance = np.square(x[:, task.train]).mean(1, keepdims=True)
+    variance = _total(map(np.square, _blocks(x, task.train))) / count
     # A feature that varies only by rounding must not be blown up: rounding follows the batches,
     # and so can give away the labels of sorted prompts.
     floor = (1e-2 * variance + 1e-7 * np.square(mean)).mean(-1, keepdims=True) + 1e-30
@@ -177,8 +190,8 @@ def fit_probes(
     x /= scale
 
     def predict(weights: np.ndarray, bias: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        out = x[:, rows] @ weights + bias[:, None]
-        return out[..., 0] if task.classes is None else out.argmax(-1)
+        outs = (block @ weights + bias[:, None] for block in _blocks(x, rows))
+        return np.hstack([out[..., 0] if task.classes is None else out.argmax(-1) for out in outs])
 
     probes = _train(x, task.y, task, settings, mesh)
     out = {"train_score": task.score(predict(*probes, task.train), task.y[task.train])}
@@ -195,6 +208,23 @@ def fit_probes(
         pick = 0 if task.classes is None else slice(None)
         out |= {"weights": weights[:, pick], "bias": bias[:, pick]}
     return out
+
+
+def _blocks(
+    x: Float[np.ndarray, "probe example feature"], rows: Int[np.ndarray, " row"]
+) -> Iterator[Float[np.ndarray, "probe block feature"]]:
+    return (x[:, rows[first : first + _BLOCK]] for first in range(0, len(rows), _BLOCK))
+
+
+def _total(
+    blocks: Iterable[Float[np.ndarray, "probe block feature"]],
+) -> Float[np.ndarray, "probe 1 feature"]:
+    """The sum over examples, added one by one so that the blocks' size changes no rounding."""
+    total: Any = 0
+    for block in blocks:
+        block[:, :1] += total
+        total = block.sum(1, keepdims=True)
+    return total
 
 
 def _train(

@@ -1,5 +1,6 @@
 """Scoring trained probes on other values."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -7,9 +8,10 @@ import numpy as np
 import xarray as xr
 
 from jaxinterp.arrays import NamedArray
+from jaxinterp.engine.jobs import Chunk, Job, Need
 from jaxinterp.errors import InputError
 from jaxinterp.probes.examples import FEATURE_AXES, as_examples
-from jaxinterp.probes.training import checked_labels, checked_values, score_of
+from jaxinterp.probes.training import Settings, checked_labels, checked_values, score_of
 
 _NEEDED = ["weights", "bias", "train_score"]
 
@@ -41,24 +43,19 @@ def score(probes: xr.Dataset, values: NamedArray | xr.DataArray, labels: Any) ->
     _check_targets(target, classes)
 
     trained = probes[_NEEDED].reset_coords(drop=True)
-    x = examples.values.copy(data=checked_values(examples.values.values))
+    x = examples.values
     if examples.padded is not None:
         x = x.assign_coords(padded=("position", examples.padded))
-    x = _paired(x, trained["weights"])
-    # The bias cancels the values' mean, which can dwarf what varies, so this is in float64.
-    weights = trained["weights"].astype(np.float64)
-    outputs = xr.dot(x, weights, dim=[x.dims[-1]], optimize=True) + trained["bias"]
-    if classes is not None:
-        best = outputs.argmax("label")
-        outputs = best.copy(data=classes[best.values])
-    prediction = outputs.transpose(..., examples.axis).drop_vars("padded", errors="ignore")
+    prediction = _predicted(trained, x, classes)
+    padded = prediction.coords.get("padded")
+    prediction = prediction.drop_vars("padded", errors="ignore")
 
     found = score_of(prediction.values, target, regress=classes is None)
     scores = prediction.isel({examples.axis: 0}, drop=True).copy(data=found)
     # A probe that was trained on padding, or meets it here, has no score.
     scores = scores.where(trained["train_score"].notnull())
-    if "padded" in x.coords:
-        scores = scores.where(~x["padded"].reset_coords(drop=True))
+    if padded is not None:
+        scores = scores.where(~padded.reset_coords(drop=True))
     chance = 0.0
     if classes is not None:
         chance = np.unique(target, return_counts=True)[1].max() / len(target)
@@ -67,6 +64,29 @@ def score(probes: xr.Dataset, values: NamedArray | xr.DataArray, labels: Any) ->
         {"target": (examples.axis, target)},
         {"score": "r2" if classes is None else "accuracy"},
     )
+
+
+def _predicted(trained: xr.Dataset, x: xr.DataArray, classes: np.ndarray | None) -> xr.DataArray:
+    """A chunk of examples at a time. `x` ends in the examples' axis and the features'."""
+    *_, example, feature = x.dims
+    # The bias cancels the values' mean, which can dwarf what varies, so this is in float64.
+    weights = trained["weights"].astype(np.float64)
+
+    def work(chunk: Chunk) -> xr.DataArray:
+        some = x.isel({example: chunk.own})
+        some = _paired(some.copy(data=checked_values(some.values)), weights)
+        outputs = xr.dot(some, weights, dim=[feature], optimize=True) + trained["bias"]
+        if classes is not None:
+            best = outputs.argmax("label")
+            outputs = best.copy(data=classes[best.values])
+        return outputs.transpose(..., example)
+
+    count, sizes = x.sizes[example], {**x.sizes, **trained["bias"].sizes}
+    outputs = math.prod(size for axis, size in sizes.items() if axis not in (example, feature))
+    # A few copies of an example's values and outputs, the last in float64.
+    need = Need(held=0, working=24 * (x.size // count + outputs))
+    parts = Job(int(Settings.memory)).map(np.ones(count, int), lambda _: need, work)
+    return xr.concat([part for _, part in parts], example, coords="minimal", compat="override")
 
 
 def _check_targets(target: np.ndarray, classes: np.ndarray | None) -> None:
