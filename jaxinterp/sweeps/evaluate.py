@@ -1,6 +1,8 @@
 """Computing the readout's numbers for some cells, tile by tile."""
 
+import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
@@ -9,8 +11,8 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxinterp.engine import costs
-from jaxinterp.engine.jobs import Chunk
+from jaxinterp.engine import costs, devices
+from jaxinterp.engine.jobs import Chunk, Job
 from jaxinterp.engine.readout import read_out
 from jaxinterp.sweeps import tiles
 from jaxinterp.sweeps.base_run import BaseRun
@@ -89,7 +91,8 @@ class AllPrompts:
     """For a user's metric, which must see every prompt at once.
 
     The prompts still run in chunks. Only their last hidden states are put together, on the host,
-    for one round of cells at a time.
+    for one round of cells at a time. A round takes up to half the budget, and runs the unedited
+    pass again.
     """
 
     def __init__(self, planner: Planner) -> None:
@@ -103,13 +106,15 @@ class AllPrompts:
     def __call__(
         self, cells: np.ndarray, done: Callable[[np.ndarray], bool], *, precise: bool = False
     ) -> Iterator[Found]:
-        size = min(max(self.planner.job.budget // 2 // self.cell_bytes, 1), CELLS_IN_A_ROUND)
+        fitting = self.planner.job.budget // 2 // self.cell_bytes - len(self.planner.controls)
+        size = min(max(fitting, 1), CELLS_IN_A_ROUND)
         rounds = np.array_split(cells, max(math.ceil(len(cells) / size), 1))
         todo = [some for some in rounds if not done(some)] or [cells[:0]]
         for some in todo:
             numbered = np.concatenate([self.planner.controls, some]).astype(int)
-            hidden = self._hidden(some, precise, share=0 if precise else 1 / len(todo))
-            yield Found(numbered, self._scored(hidden))
+            share = 0 if precise else 1 / len(todo)
+            # The hidden states get no name, which would keep them all through the next round.
+            yield Found(numbered, self._scored(self._hidden(some, precise, share)))
 
     def changing(self) -> Bool[np.ndarray, "cell prompt"]:
         def work(chunk: Chunk) -> np.ndarray:
@@ -121,16 +126,23 @@ class AllPrompts:
 
     def _hidden(self, cells: np.ndarray, precise: bool, share: float) -> np.ndarray:
         """[prompt, control or cell, scored, embed]. `cells` are in increasing order."""
+        planner, network, controls = self.planner, self.problem.network, len(self.planner.controls)
+        shape = len(self.rows), controls + len(cells), len(self.problem.scorer.columns)
+        hidden = np.empty((*shape, network.spec.width), network.dtype)
 
-        def work(chunk: Chunk) -> np.ndarray:
-            parts = OneChunk(self.planner, chunk).results(
-                cells, lambda _: False, precise, tiles.hidden_states
-            )
-            numbers, values = map(np.concatenate, zip(*parts, strict=True))
-            # The null cell first, then the other controls, then the cells.
-            return values[np.lexsort((numbers, numbers != tiles.NULL))].swapaxes(0, 1)
+        def work(chunk: Chunk) -> None:
+            one, jittered = OneChunk(planner, chunk), itertools.count(1)
+            for found in one.results(cells, lambda _: False, precise, tiles.hidden_states):
+                for cell, values in zip(*found, strict=True):
+                    if cell >= 0:
+                        place = controls + int(np.searchsorted(cells, cell))
+                    else:
+                        place = 0 if cell == tiles.NULL else next(jittered)
+                    hidden[chunk.own, place] = values
 
-        return self.planner.job.gather(self.planner.batch.lengths, self.planner.need, work, share)
+        with _setting_aside(planner.job, hidden.nbytes):
+            planner.job.run(planner.batch.lengths, planner.need, work, share)
+        return hidden
 
     def _scored(self, hidden: np.ndarray) -> Float[np.ndarray, "cell prompt 1"]:
         network, readout = self.problem.network, self.problem.scorer.readout
@@ -141,3 +153,14 @@ class AllPrompts:
             some = hidden[:, np.minimum(np.arange(first, first + size), count - 1)]
             parts.append(np.asarray(read_out(network.unembedding, readout, some, some[:, :1])))
         return np.concatenate(parts, 1)[:, :count].swapaxes(0, 1)
+
+
+@contextlib.contextmanager
+def _setting_aside(job: Job, host_bytes: int) -> Iterator[None]:
+    """A CPU's memory is the host's, so there its chunks get what is left, and at least half."""
+    taken = min(host_bytes, job.budget // 2) if devices.current().is_cpu else 0
+    job.budget -= taken
+    try:
+        yield
+    finally:
+        job.budget += taken
