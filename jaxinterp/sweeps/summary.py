@@ -49,7 +49,7 @@ def run_parts(
     most_cells: int | None,
     share: float,
 ) -> Bool[np.ndarray, "cell part"]:
-    """`run_cells` for a ledger of `template`'s shape. A part is live where any of its prompts is."""
+    """`run_cells` for a ledger of `template`'s shape. A part is live if any of its prompts is."""
     problem = kind.problem
     live = np.stack([problem.cells.live[:, p.start : p.stop].any(1) for p in every_part], 1)
     cells = np.union1d(todo, np.flatnonzero(~problem.cells.live.any(1)))
