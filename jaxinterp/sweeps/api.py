@@ -123,8 +123,8 @@ def run_sweep(
     ):
         with ledger.split(len(kinds)) as ledgers:
             for kind, cells, own in zip(kinds, by_edit(todo, problems), ledgers, strict=True):
-                live = fill(kind, cells, own, job, options.chunk, 1 / len(kinds)).any(1)
-                for name, amount in kind.work(live).items():
+                live = fill(kind, cells, own, job, options.chunk, 1 / len(kinds))
+                for name, amount in kind.work(np.asarray(live.any(1))).items():
                     attrs[name] = attrs.get(name, 0) + amount
         attrs["noise"] = pooled(ledger.progress.noise)
         found = ledger.finish(attrs)
