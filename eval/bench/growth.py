@@ -49,6 +49,11 @@ def last_heads(source: Any) -> ji.Edit:
     return ji.patch(ji.at("z", position=-1), source)
 
 
+def lens(count: int) -> Callable[[], Any]:
+    stream = model().record(tokens(count), ji.at("resid_post", position=-1))
+    return lambda: ji.lens.residual(model(), stream, top=3)
+
+
 def neuron_cells(tool: Callable[..., Any], **options: Any) -> Case:
     def case(count: int) -> Callable[[], Any]:
         edit = ji.zero(ji.at("mlp_post", layer=1, neuron=range(count), position=-1))
@@ -87,42 +92,50 @@ def cases() -> Iterator[tuple[str, str, int, Case]]:
             lambda b, _: circuits.faithfulness(m, b, circuit, metric=METRIC, ablation="zero"),
         ),
         "generate": (4500, lambda b, _: m.generate(b, max_tokens=8)),
-        "lens": (1200, lambda b, _: ji.lens.residual(m, m.record(b, last), top=3)),
         "probes": (1200, lambda b, _: ji.probes.scan(m, b, [row[-1] % 2 for row in b])),
     }
     for name, (count, tool) in by_prompts.items():
         yield name, "prompts", count, on_prompts(tool)
+    yield "lens", "prompts", 1200, lens
     yield "sweep", "cells", 64, neuron_cells(ji.sweep)
     yield "attribute", "cells", 64, neuron_cells(ji.attribute)
     yield "path_patch", "cells", 64, neuron_cells(circuits.path_patch, to="logits")
     yield "generate", "tokens", 16, lambda n: lambda: m.generate(tokens(8), max_tokens=n)
 
 
-def measured(call: Callable[[], Any]) -> tuple[float, int]:
-    """The median seconds of calls that compile nothing, and the most memory that one adds."""
-    times, added = list[float](), 0
+def memory_in_use() -> int:
+    # What the allocator keeps from earlier calls would hide what a later one takes.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    return current_memory()
+
+
+def measured(call: Callable[[], Any]) -> tuple[float, int, int]:
+    """Of calls that compile nothing: the median seconds, the most memory that one adds, and the
+    most that stays in use while its result is kept.
+    """
+    times, added, kept = list[float](), 0, 0
     for _ in range(4):
-        # What the allocator kept from earlier calls would hide what this one takes.
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
-        before = current_memory()
+        before = memory_in_use()
         reset_peak_memory()
         with compilations() as compiled:
-            seconds, _ = timed(lambda: jax.block_until_ready(call()))
+            seconds, result = timed(lambda: jax.block_until_ready(call()))
         if not compiled:
             times.append(seconds)
             added = max(added, peak_memory() - before)
+            kept = max(kept, memory_in_use() - before)
+        del result
         if sum(times) > 5:
             break
-    return statistics.median(times), added
+    return statistics.median(times), added, kept
 
 
 def growth(job: Job) -> Row:
     rows = []
     for tool, what, size, case in cases():
         sizes = (2, 4) if job.quick else (size, 10 * size)
-        (short, low), (long, high) = (measured(case(count)) for count in sizes)
-        rows.append([tool, what, *sizes, long / short, low, high])
+        (short, low, _), (long, high, kept) = (measured(case(count)) for count in sizes)
+        rows.append([tool, what, *sizes, long / short, low, high, kept])
     return {"tools": rows}
 
 
