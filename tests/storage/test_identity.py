@@ -18,6 +18,9 @@ from jaxinterp.storage import covered
 from jaxinterp.storage.identity import digest, weights_digest
 
 THEN = json.loads((released.HERE / "hashes-v1.json").read_text())
+# With AVX-512, NumPy rounds one of this model's rotary frequencies the other way. The first release
+# gave this hash there.
+THEN_WITH_AVX512 = THEN["values"] | {"spec of qwen3": "a88c5570111e7e8c4263"}
 # Classes that are no dataclasses show their fields only on an instance.
 INSTANCES = [ji.Prompts(["a"])]
 
@@ -35,7 +38,8 @@ def test_public_names_keep_their_hashes():
 
 
 def test_values_keep_their_hashes():
-    assert {label: digest(value) for label, value in released.values().items()} == THEN["values"]
+    found = {label: digest(value) for label, value in released.values().items()}
+    assert found in (THEN["values"], THEN_WITH_AVX512)
 
 
 def test_sweeps_keep_their_manifests(tmp_path):
