@@ -270,7 +270,7 @@ def _figures(result: xr.Dataset) -> Section:
                 "figure-10c",
                 _over_steps(result, _draw_knockout, "accuracy"),
                 "Figure 10c: accuracy without each prompt's associated neurons, and without as "
-                "many unassociated ones, random or matched in strength.",
+                "many others, random or matched in strength.",
             ),
         ],
     )

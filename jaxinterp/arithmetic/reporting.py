@@ -26,6 +26,8 @@ Json = Mapping[str, Any]
 def number(value: float | None) -> str:
     if value is None:
         return "-"
+    if 0.9995 <= value < 1:  # never rounded to a perfect score
+        return f"{min(value, 0.9999):.4f}"
     return f"{value:.3f}" if 0 < abs(value) < 0.095 or 0.995 <= value < 1 else f"{value:.2f}"
 
 
@@ -294,9 +296,10 @@ def heuristics(summary: Json, runs: Sequence[TaskRun]) -> Section:
             Picture(
                 "figure-8",
                 figures.prompt_knockout(runs),
-                "Figure 8: accuracy without each prompt's best-scoring associated neurons, without "
-                "as many random unassociated top neurons, and without as many unassociated neurons "
-                "matched in strength: |activation| times the norm of the output vector.",
+                "Figure 8: accuracy with each prompt's best-scoring associated neurons zeroed at "
+                "the last position, or as many random unassociated top neurons, or as many others "
+                "matched in strength: |activation| times the norm of the output vector. Those come "
+                "from the whole layer, so some may follow a heuristic that was not looked for.",
             ),
             Table([*header, "random", "matched"], rows),
         ],

@@ -2,6 +2,7 @@
 
 from jaxinterp.arithmetic.accounts import measures, opening
 from jaxinterp.arithmetic.estimates import UNKNOWN, exactly, jsonable, judge
+from jaxinterp.arithmetic.reporting import number
 
 HEURISTIC = {"labels": 0.95, "without_labels": 0.1, "indicators": 0.95, "waves": 0.4}
 WAVY = {"labels": 0.4, "without_labels": 0.9, "indicators": 0.6, "waves": 0.95}
@@ -43,10 +44,16 @@ def test_operators_are_told_apart():
     assert "For addition, a few waves do better" in text
     assert "(accuracy 0.95, against 0.60); for subtraction, worse (accuracy 0.40, against" in text
     assert "For subtraction, those heuristics are sufficient; for addition, not sufficient." in text
-    assert "For subtraction, they are necessary; for addition, not necessary." in text
+    assert "For subtraction, they are necessary on the direct path to the logits; for" in text
+    assert "addition, not necessary." in text and "what one late MLP passes to another" in text
     assert "Only the top neurons" not in text
     assert "nothing here shows how the result is computed" in text and "turn" not in text
     assert picture == "replacement"
+
+
+def test_a_figure_below_1_is_not_rounded_to_it():
+    shown = [number(value) for value in (0.99, 0.996, 0.9996, 0.99999, 1)]
+    assert shown == ["0.99", "0.996", "0.9996", "0.9999", "1.00"]
 
 
 def test_places_are_named_where_they_disagree():

@@ -41,7 +41,10 @@ CLAIMS = {
     ),
     "labels_sufficient": Claim("Those heuristics suffice", "the same accuracy", _WAY, _UNTESTED),
     "labels_necessary": Claim(
-        "The model needs them", "accuracy lost without what they explain", _WAY, _UNTESTED
+        "The direct path to the logits needs them",
+        "accuracy lost without what they explain",
+        _WAY,
+        _UNTESTED,
     ),
     "indicators_sufficient": Claim(
         "A few of any heuristics a neuron suffice",

@@ -41,7 +41,9 @@ _WORDINGS = {
         "those heuristics are {}", ("sufficient", "not sufficient", "perhaps sufficient"), ""
     ),
     "labels_necessary": _Wording(
-        "they are {}", ("necessary", "not necessary", "perhaps necessary"), ""
+        "they are {} on the direct path to the logits",
+        ("necessary", "not necessary", "perhaps necessary"),
+        "",
     ),
     "waves_better": _Wording(
         "a few waves do {} than as many heuristics, each the best of equally many",
@@ -175,7 +177,9 @@ def _best_wave(studied: Mapping[str, Json]) -> list[str]:
     value, low, high = (number(follows[key]) for key in ("value", "low", "high"))
     return [
         f"Of the {len(waves)} waves turned, that of period {period:.3g} in {name} is followed "
-        f"furthest: {value} ({low} to {high}), where adding phases would give 1."
+        f"furthest: {value} ({low} to {high}), where adding phases would give 1. A wave that fits "
+        "only once or twice into the results is read less surely than its interval says, and so "
+        "is an average that includes it."
     ]
 
 
@@ -191,7 +195,8 @@ def _sureness(studied: Mapping[str, Json], tasks: Sequence[Json]) -> list[str]:
     )
     sentences = [
         "Each comparison rests on the 95% interval of a difference, over the prompts or neurons of "
-        f"this one model. The figures, controls aside, are sure to ±{number(reach)} or better."
+        f"this one model. The figures that are compared with controls are sure to "
+        f"±{number(reach)} or better."
     ]
     if any(WHOLE not in entry["places"] for entry in studied.values()):
         sentences.append(
@@ -205,7 +210,11 @@ def _scope(tasks: Sequence[Json]) -> list[str]:
     """What the tests of the accounts do not show."""
     if "waves_better" not in tasks[0]["claims"]:
         return ["The heuristics were not compared with the rival account, waves."]
-    sentences = []
+    sentences = [
+        "All late layers are replaced at once, by fits to the unedited run. So the comparisons are "
+        "of what the neurons write for the logits, often mostly in the last layers, and do not "
+        "test what one late MLP passes to another."
+    ]
     if any(task[FITTED] < 1 for task in tasks):
         ceilings = [max(task[KEYS["ceiling"]], task[KEYS["exact"]]) for task in tasks]
         sentences.append(

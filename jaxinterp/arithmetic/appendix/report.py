@@ -112,7 +112,8 @@ def attention_section(_summary: Json, runs: Sequence[TaskRun]) -> Section:
                 "figure-b2-attention-knockout",
                 _cuts(runs),
                 "Appendix B.2: accuracy on the evaluation prompts, which is 1 with nothing cut. "
-                "With n/a there is nothing to cut: the reader is in layer 0, or the role is first.",
+                "With n/a, or - in the table, there is nothing to cut: the reader is in layer 0, "
+                "or the role is first.",
             ),
             Table(["task", "role", "reader", "its attention", *CUTS.values()], rows),
         ],
