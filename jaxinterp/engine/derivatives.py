@@ -27,6 +27,7 @@ from jaxinterp.interventions.prompts import Prompts
 from jaxinterp.interventions.selections import Selection
 from jaxinterp.loading.tokens import Codec
 from jaxinterp.nn.context import Context, Stream
+from jaxinterp.nn.dictionary import after_autoencoders
 from jaxinterp.nn.network import Network
 
 
@@ -89,15 +90,17 @@ class _Gradients:
             seeds = _seeds(network, scorer, _at_scored(final, scored, real), unedited)
 
         def context_of(stage: int) -> Context:
-            noted = tuple(site for site, request in requests.items() if stage in request.stages)
+            own = [site for site, request in requests.items() if stage in request.stages]
+            noted = (*own, *map(after_autoencoders, own))
             return Context(view, Taps(background=edits.ops(stage, slots), note=noted))
 
         gradient = spread(jnp.where(real[:, None, :, None], seeds, 0), scored, final.shape[1])
         steps = backward(network, first, gradient, lambda stage: kept[stage, INPUT], context_of)
         found = (
-            (stage, site, slope.gradient)
+            (stage, site, slopes.get(after_autoencoders(site), slope).gradient)
             for stage, slopes in steps
             for site, slope in slopes.items()
+            if site in requests
         )
         return recording.requested(run, requests, found)
 

@@ -37,6 +37,11 @@ Outputs = Float[Array, "prompt slot out"]
 PerToken = Float[Array, "prompt slot 1"]
 
 
+def after_autoencoders(point: str) -> str:
+    """The point where `point` is recorded. A pass has it only if it runs an autoencoder there."""
+    return f"{point} after autoencoders"
+
+
 class Coder(nnx.Module):
     """One dictionary in one layer. It computes in at least float32."""
 
@@ -144,6 +149,8 @@ class WithCoders(Tap):
             if not coder.coding.transcodes:
                 value = self._written(coder.coding, value, *coder(value, self.tap))
                 self.tap.revise(point, value)
+        if any(not coder.coding.transcodes for coder in readers):
+            value = self.tap(after_autoencoders(point), value)
         for coder in readers:
             if coder.coding.transcodes:
                 self.waiting[coder.coding.name] = coder(value, self.tap)

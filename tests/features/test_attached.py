@@ -255,3 +255,14 @@ def test_refusals():
     }.items():
         with pytest.raises(ji.InputError, match=message):
             call()
+
+
+def test_a_gradient_is_in_the_recorded_value_after_the_features_edits():
+    model, edit = attached(site="resid_post"), ji.zero(ji.at("features", layer=1))
+    # These are one value, and the autoencoder sits at the first.
+    sites = ji.at("resid_post", layer=1, position=-1), ji.at("resid_pre", layer=2, position=-1)
+    written, read = (
+        model.grad(BASE, where, edit, metric=METRIC).unwrap("prompt", "embed") for where in sites
+    )
+    assert abs(read).max() > 1e-3
+    np.testing.assert_allclose(written, read, atol=1e-6)
