@@ -73,7 +73,9 @@ def attribute(
         values, agreement = found.values, {}
 
         def mean_effects(values: np.ndarray, live: np.ndarray) -> Float[np.ndarray, " cell"]:
-            return np.where(live, values - found.baseline, 0).mean(1)
+            """Over the prompts that have each cell, as `.mean("prompt")` of the result is."""
+            total = np.where(live, values - found.baseline, 0).sum(1)
+            return total / np.maximum(cells.measured.sum(1), 1)
 
         if exact:
             estimated = mean_effects(values, cells.live)

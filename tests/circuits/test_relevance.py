@@ -142,3 +142,17 @@ def test_an_unknown_rule_is_refused():
         estimate(model, rule="relevence")
     with pytest.raises(ji.InputError, match=r"Unknown rule None.*gradient, relevance"):
         attribute_edges(model, TOKENS, source=OTHERS, metric=METRIC, rule=None)
+
+
+def test_exact_cells_are_ranked_and_judged_over_the_prompts_that_have_them():
+    model, prompts = ji.load("embedded"), ["12+34=", "50+27=", "8+61=", "1+2+3="]
+    edit = ji.scale(ji.at("resid_pre", layer=1), 0.5)
+    options = {"over": "position", "metric": ji.metrics.log_prob(["46", "77", "69", "6"])}
+    estimate = ji.attribute(model, prompts, edit, **options)
+    checked = ji.attribute(model, prompts, edit, **options, exact=3)
+    estimated, exact = ((x - x.baseline).mean("prompt").values for x in (estimate, checked))
+    top = np.sort(np.argsort(-abs(estimated))[:3])
+    assert estimate.isel(position=top).isnull().any()
+    assert np.flatnonzero(checked["exact"]).tolist() == top.tolist()
+    expected = np.corrcoef(estimated[top], exact[top])[0, 1]
+    assert checked.attrs["exact_correlation"] == pytest.approx(expected, abs=1e-4)
