@@ -263,3 +263,20 @@ def test_a_mask_finds_the_one_feature_that_is_decoded():
     found = learn.mask(model, BASE, edit, over="feature", metric=ji.metrics.kl(), steps=30, **SMALL)
     assert found.cells == [{"feature": 5}]
     assert found.score == pytest.approx(found.controls["whole"]) and found.score > 1e-3
+
+
+def test_a_kept_cell_is_whole_where_it_overlaps_an_edited_one():
+    model = ji.load("embedded")
+    pairs = [(a, b) for a in range(10, 50, 9) for b in range(10, 50, 11)]
+    sums = [f"{a}+{b}=" for a, b in pairs]
+    metric = ji.metrics.log_prob([str(a + b) for a, b in pairs])
+
+    def neurons(*ends):
+        return ji.at("mlp_post", layer=3, neuron=range(*ends))
+
+    cells = {"first": neurons(200), "last": neurons(196, 256)}
+    options = {"over": {"k": cells}, "metric": metric, "keep": True, "penalty": 0.3, "steps": 20}
+    found = ji.learn.mask(model, sums, ji.zero(neurons(256)), **options)
+    assert found.cells == [{"k": "first"}]
+    expected = ji.measure(model, sums, ji.zero(neurons(200, 256)), metric=metric)
+    assert found.score == pytest.approx(float(expected[found.scores["prompt"]].mean()), abs=1e-4)

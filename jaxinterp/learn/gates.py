@@ -1,7 +1,8 @@
 """An edit of many cells at once, in which each cell has a gate from 0 (off) to 1 (on)."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxinterp.engine.ops import Op
 from jaxinterp.engine.regions import Region
 from jaxinterp.engine.slots import Slots
 from jaxinterp.nn.context import AnyArray
+from jaxinterp.nn.network import STATIC
 from jaxinterp.nn.products import einsum, wide
 from jaxinterp.sweeps.base_run import BaseRun
 
@@ -34,25 +36,39 @@ class _Piece:
         # Two positions may be one token, which is then still edited once.
         return jnp.minimum(einsum("bsp,pu->bsu", self.at_position.astype(own.dtype), own), 1)
 
+    def moved(self, start: Array, target: Array, gates: Gates) -> Array:
+        share = jnp.expand_dims(self.shares(gates), range(3, start.ndim))
+        assert self.op.mask is not None
+        return jnp.where(self.op.mask, (1 - share) * start + share * target, start)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Gated(Op):
-    """Each entry moves towards its edited value by its gate. Cells that overlap add no more."""
+    """Each entry moves towards its edited value by its gate. Cells that overlap add no more.
+
+    With `keep`, all cells are edited, and each entry moves back by its gate.
+    """
 
     pieces: tuple[_Piece, ...]
     gates: Gates
+    keep: bool = field(metadata=STATIC)
 
     def edited(self, x: Array) -> Array:
         new = x.astype(wide(x.dtype))
         for piece in self.pieces:
-            share = jnp.expand_dims(piece.shares(self.gates), range(3, x.ndim))
-            assert piece.op.mask is not None
-            new = jnp.where(piece.op.mask, (1 - share) * new + share * piece.op(x), new)
+            new = piece.moved(
+                new, piece.op(x), jnp.ones_like(self.gates) if self.keep else self.gates
+            )
+        if self.keep:
+            for piece in self.pieces:
+                new = piece.moved(new, x, self.gates)
         return new.astype(x.dtype)
 
 
-def gated_ops(gates: Gates, base: BaseRun, stage: int, slots: Slots) -> tuple[Op, ...]:
+def gated_ops(
+    gates: Gates, base: BaseRun, stage: int, slots: Slots, keep: bool = False
+) -> tuple[Op, ...]:
     """With gates of 0 and 1, they are the edit within the union of the cells that are on."""
     pieces: dict[str, list[_Piece]] = defaultdict(list)
     for site, own_stage, region, numbers in base.cells.pieces():
@@ -66,7 +82,11 @@ def gated_ops(gates: Gates, base: BaseRun, stage: int, slots: Slots) -> tuple[Op
             else:
                 at_position = columns[:, None] == slots.columns[:, None]
             pieces[site].append(_Piece(op, cells, at_position))
-    return tuple(Gated(site, None, tuple(own), gates) for site, own in pieces.items())
+    return tuple(Gated(site, None, tuple(own), gates, keep) for site, own in pieces.items())
+
+
+# The edit within all cells, outside the union of those that are on.
+kept_ops = partial(gated_ops, keep=True)
 
 
 def from_first_change(base: BaseRun, slots: Slots, mask: np.ndarray) -> np.ndarray:

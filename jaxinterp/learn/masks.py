@@ -16,7 +16,7 @@ from jaxinterp.errors import InputError, suggest
 from jaxinterp.interventions.edits import Edit
 from jaxinterp.interventions.prompts import PromptsLike
 from jaxinterp.learn.fitting import Objective, Parameters, fit_with_control
-from jaxinterp.learn.gates import gated_ops
+from jaxinterp.learn.gates import gated_ops, kept_ops
 from jaxinterp.learn.results import Mask, held_out_scores
 from jaxinterp.learn.runs import Runs
 from jaxinterp.learn.settings import RANDOM_DRAWS, HeldOut, Settings, Split
@@ -71,17 +71,18 @@ def mask(
     targets, live = Targets(problem.scorer), np.asarray(cells.live.any(1))
 
     whole = Trial(gated_ops, "gates", np.ones(len(cells), np.float32))
+    gated = Trial(kept_ops, "gates", whole.values) if keep else whole
 
     def form(logits: Array, key: Array) -> tuple[Array, Array]:
         noise = jax.random.logistic(key, logits.shape, logits.dtype)
         on = _stretched(jax.nn.sigmoid((logits + noise) / TEMPERATURE))
-        return 1 - on if keep else on, float(penalty) * on.sum()
+        return on, float(penalty) * on.sum()
 
     with steady_shapes(), open_job(problem.network, "learn", memory, progress) as job:
         runs = Runs(problem, job)
         before, after = runs.scores(split.minibatches(settings), [None, whole], targets, 0.05)
         goal, slope = _aim(after - before, goal, keep, edit)
-        objective = Objective(np.zeros(len(cells), np.float32), slope, whole, form)
+        objective = Objective(np.zeros(len(cells), np.float32), slope, gated, form)
         found, shuffled = fit_with_control(runs, objective, split, settings)
         chosen = _largest(found.parameters, live)
         # The controls have as many cells, so that their scores can be compared.
@@ -89,7 +90,7 @@ def mask(
         others = [generator.random(len(cells)) for _ in range(RANDOM_DRAWS)]
         masks = [chosen, *(_largest(x, live, size) for x in (shuffled.parameters, *others))]
         learned, control, *random = (
-            whole._replace(values=(each != keep).astype(np.float32)) for each in masks
+            gated._replace(values=each.astype(np.float32)) for each in masks
         )
         scores = held_out_scores(runs, split, targets, learned, control, whole, random)
     labelled = xr.DataArray(chosen.reshape(cells.shape), cells.coords, tuple(cells.coords))
