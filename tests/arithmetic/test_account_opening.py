@@ -41,7 +41,7 @@ def test_operators_are_told_apart():
     )
     assert "over 99.9% of addition" in text and "0.4% of division" in text
     assert "Division could not be studied." in text
-    assert "For addition, a few waves do better" in text
+    assert "For addition, a few waves are better" in text
     assert "(accuracy 0.95, against 0.60); for subtraction, worse (accuracy 0.40, against" in text
     assert "For subtraction, those heuristics are sufficient; for addition, not sufficient." in text
     assert "For subtraction, they are necessary on the direct path to the logits; for" in text
@@ -59,7 +59,7 @@ def test_a_figure_below_1_is_not_rounded_to_it():
 def test_places_are_named_where_they_disagree():
     wavy, absent = task(WAVY), {"skipped": "Too few."}
     text, _ = opened(add=operator(wavy, hundreds=absent, tens=task(HEURISTIC), units=wavy))
-    assert "For the units of addition, a few waves do better" in text
+    assert "For the units of addition, a few waves are better" in text
     assert "for the tens of addition, worse" in text
     assert ". They carry the result" in text and "hundreds" not in text
     assert "digits one by one" in text
@@ -67,7 +67,7 @@ def test_places_are_named_where_they_disagree():
 
 def test_nothing_is_said_to_suffice_under_a_ceiling_of_nothing():
     text, _ = opened(add=operator(task(WAVY, ceiling=0.0)))
-    assert "a perfect account would have an accuracy of 0.00" in text
+    assert "own values give an accuracy of 0.00" in text
     assert "not known whether any account of them is sufficient" in text
     assert "those heuristics are" not in text and "necessary" not in text
 

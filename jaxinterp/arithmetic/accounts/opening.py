@@ -33,7 +33,7 @@ _WORDINGS = {
         "they carry the result, beyond the inputs, {} than in an untrained model", _OFTEN
     ),
     "labels_real": _Wording(
-        "the neurons' own heuristics, put in their place, do {} than the controls",
+        "the neurons' own heuristics, put in their place, are {} than the controls",
         _BETTER,
         _ACCURACY,
     ),
@@ -46,7 +46,7 @@ _WORDINGS = {
         "",
     ),
     "waves_better": _Wording(
-        "a few waves do {} than as many heuristics, each the best of equally many",
+        "a few waves are {} than as many heuristics, each the best of equally many",
         _BETTER,
         _ACCURACY,
     ),
@@ -218,8 +218,8 @@ def _scope(tasks: Sequence[Json]) -> list[str]:
     if any(task[FITTED] < 1 for task in tasks):
         ceilings = [max(task[KEYS["ceiling"]], task[KEYS["exact"]]) for task in tasks]
         sentences.append(
-            "Only the top neurons were replaced, with the other late ones at their means, so a "
-            f"perfect account would have an accuracy of {_figures(ceilings)}."
+            "Only the top neurons were replaced, with the other late ones at their means, so their "
+            f"own values give an accuracy of {_figures(ceilings)}."
         )
     tested = [_verdict(task, "labels_sufficient") for task in tasks]
     if any(tested):

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from jaxinterp.arithmetic import figures
 from jaxinterp.arithmetic.accounts import gain, stages
 from jaxinterp.arithmetic.accounts.measures import KEYS
+from jaxinterp.arithmetic.accounts.replacement import BOUNDS
 from jaxinterp.arithmetic.accounts.rivals import ACCOUNTS, DICTIONARIES, EQUAL_SIZE
 from jaxinterp.arithmetic.pipeline import TaskRun
 
@@ -104,7 +105,8 @@ def by_terms(runs: Sequence[TaskRun]) -> Figure:
                 ax.plot(headline, cut, "s", ms=8, mfc="none", c=COLOURS[name], label=label)
         ax.axhline(shares.sel(account="labels").item(), c="C3", lw=1, label="own heuristics")
         ax.axhline(shares.sel(account="mean").item(), c="0.6", lw=1, label="means")
-        ax.axhline(shares.sel(account="ceiling").item(), c="black", ls="--", lw=1, label="ceiling")
+        ceiling = shares.sel(account=list(BOUNDS)).max().item()
+        ax.axhline(ceiling, c="black", ls="--", lw=1, label="ceiling")
         ax.set_xscale("log")
         ax.set_xticks(counts, [str(count) for count in counts])
         ax.minorticks_off()
