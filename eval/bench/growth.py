@@ -103,39 +103,31 @@ def cases() -> Iterator[tuple[str, str, int, Case]]:
     yield "generate", "tokens", 16, lambda n: lambda: m.generate(tokens(8), max_tokens=n)
 
 
-def memory_in_use() -> int:
-    # What the allocator keeps from earlier calls would hide what a later one takes.
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-    return current_memory()
-
-
-def measured(call: Callable[[], Any]) -> tuple[float, int, int]:
-    """Of calls that compile nothing: the median seconds, the most memory that one adds, and the
-    most that stays in use while its result is kept.
-    """
-    times, added, kept = list[float](), 0, 0
+def measured(call: Callable[[], Any]) -> tuple[float, int]:
+    """The median seconds of calls that compile nothing, and the most memory that one adds."""
+    times, added = list[float](), 0
     for _ in range(4):
-        before = memory_in_use()
+        # What the allocator kept from earlier calls would hide what this one takes.
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+        before = current_memory()
         reset_peak_memory()
         with compilations() as compiled:
-            seconds, result = timed(lambda: jax.block_until_ready(call()))
+            seconds, _ = timed(lambda: jax.block_until_ready(call()))
         if not compiled:
             times.append(seconds)
             added = max(added, peak_memory() - before)
-            kept = max(kept, memory_in_use() - before)
-        del result
         if sum(times) > 5:
             break
-    return statistics.median(times), added, kept
+    return statistics.median(times), added
 
 
 def growth(job: Job) -> Row:
     rows = []
     for tool, what, size, case in cases():
         sizes = (2, 4) if job.quick else (size, 10 * size)
-        (short, low, _), (long, high, kept) = (measured(case(count)) for count in sizes)
-        rows.append([tool, what, *sizes, long / short, low, high, kept])
+        (short, low), (long, high) = (measured(case(count)) for count in sizes)
+        rows.append([tool, what, *sizes, long / short, low, high])
     return {"tools": rows}
 
 

@@ -39,8 +39,7 @@ def markdown(results: Results, quick: bool) -> str:
         _table((*work, "share", "counting PyTorch's FLOPs"), list(_work(results[OURS]))),
         _table(("job", "result"), [*_others(results[OURS]), *_beside_others(results, quick)]),
         _table(
-            ("tool", "grows in", "from", "to", "time", "memory added", "larger result"),
-            list(_growth(results[OURS])),
+            ("tool", "grows in", "from", "to", "time", "memory added"), list(_growth(results[OURS]))
         ),
     ]
     return "\n\n".join(table for table in tables if table)
@@ -147,7 +146,7 @@ def _beside_others(results: Results, quick: bool) -> Iterator[Sequence[str]]:
 
 
 def _growth(ours: dict[str, Row]) -> Iterator[Sequence[str]]:
-    for tool, what, few, many, ratio, low, high, kept in ours.get("growth", {}).get("tools", ()):
+    for tool, what, few, many, ratio, low, high in ours.get("growth", {}).get("tools", ()):
         yield (
             tool,
             what,
@@ -155,7 +154,6 @@ def _growth(ours: dict[str, Row]) -> Iterator[Sequence[str]]:
             str(many),
             f"{ratio:.1f}x",
             f"{low / 1e6:.0f} MB, then {high / 1e6:.0f} MB",
-            f"{kept / 1e6:.0f} MB",
         )
 
 
