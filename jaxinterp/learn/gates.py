@@ -56,10 +56,9 @@ class Gated(Op):
 
     def edited(self, x: Array) -> Array:
         new = x.astype(wide(x.dtype))
+        editing = jnp.ones_like(self.gates) if self.keep else self.gates
         for piece in self.pieces:
-            new = piece.moved(
-                new, piece.op(x), jnp.ones_like(self.gates) if self.keep else self.gates
-            )
+            new = piece.moved(new, piece.op(x), editing)
         if self.keep:
             for piece in self.pieces:
                 new = piece.moved(new, x, self.gates)

@@ -44,8 +44,11 @@ def test_operators_are_told_apart():
     assert "For addition, a few waves are better" in text
     assert "(accuracy 0.95, against 0.60); for subtraction, worse (accuracy 0.40, against" in text
     assert "For subtraction, those heuristics are sufficient; for addition, not sufficient." in text
-    assert "For subtraction, they are necessary on the direct path to the logits; for" in text
-    assert "addition, not necessary." in text and "what one late MLP passes to another" in text
+    assert (
+        "For subtraction, they are necessary on the direct path to the logits; "
+        "for addition, not necessary."
+    ) in text
+    assert "what one late MLP passes to another" in text
     assert "Only the top neurons" not in text
     assert "nothing here shows how the result is computed" in text and "turn" not in text
     assert picture == "replacement"

@@ -195,7 +195,7 @@ def _sureness(studied: Mapping[str, Json], tasks: Sequence[Json]) -> list[str]:
     )
     sentences = [
         "Each comparison rests on the 95% interval of a difference, over the prompts or neurons of "
-        f"this one model. The figures that are compared with controls are sure to "
+        "this one model. The figures that are compared with controls are sure to "
         f"±{number(reach)} or better."
     ]
     if any(WHOLE not in entry["places"] for entry in studied.values()):
