@@ -29,7 +29,7 @@ _SAMPLE = 1000  # problems of each grid that are tokenized
 # An operator's map is kept whole and by place, and so is the untrained model's.
 _MAP_COPIES = 3
 _THINNED_CIRCUITS = 18  # of top and of random neurons
-_ACCOUNTS = 7  # that are patched in at one size only
+_ACCOUNTS = 6  # that are patched in at one size only
 _CUTS = 8  # of attention
 _LISTED = 8  # of the like selections of a sweep. Listing all would take seconds.
 
@@ -185,13 +185,18 @@ class _Stages:
         return streams.holding(device=drawn + block, host=self._mapped())
 
     def replacement(self, sizes: int) -> Estimate:
-        """A pass for each account, and two for each size of dictionary. The fits are host work."""
+        """Each prompt's last token runs for each account, and twice for each size of dictionary.
+
+        The fits are host work.
+        """
         how, late = self.settings.accounts, len(self.late) * self.spec.neurons
         held_out = self.settings.heuristics.held_out * max(self.sizes.values())
-        prompts = (_ACCOUNTS + 2 * sizes) * min(how.prompts, held_out) * len(self.tasks)
-        values, terms = min(4 * how.prompts * late, PATCH_BYTES), 6 * how.period
+        copies, length = _ACCOUNTS + 2 * sizes, self.task.positions["last"] + 1
+        # One whole pass is for the copies' earlier tokens, and one is for the ceiling.
+        prompts = (2 + copies / length) * min(how.prompts, held_out) * len(self.tasks)
+        values, terms = min(4 * copies * how.prompts * late, PATCH_BYTES), 6 * how.period
         fitted = late if late <= how.max_neurons else len(self.late) * self.top
-        fits = 8 * terms * (6 * fitted + terms)
+        fits = 8 * terms * (6 * fitted + terms) + 8 * copies * fitted * how.prompts
         found = self._passes(prompts).holding(device=values, host=values + fits + self._mapped())
         return found.then(self.maps().times(self.places)) if late <= how.max_neurons else found
 

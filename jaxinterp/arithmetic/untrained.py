@@ -22,6 +22,7 @@ from jaxinterp.arithmetic import survey
 from jaxinterp.arithmetic.grid import Task, Tokens
 from jaxinterp.arrays import named
 from jaxinterp.engine import costs
+from jaxinterp.engine.forward import distinct_prompts, shared_columns, take_rows
 from jaxinterp.engine.jobs import Chunk, Need, open_job
 from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.step import Taps, compiled, recorded
@@ -29,7 +30,7 @@ from jaxinterp.interventions.prompts import Batch
 from jaxinterp.loading.networks import THREADS, random_weight
 from jaxinterp.model import Model, codec
 from jaxinterp.nn.attention import KEYS_VALUES
-from jaxinterp.nn.context import Context, KeysValues
+from jaxinterp.nn.context import Context
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.sharding import replicate, weight_sharding
 from jaxinterp.nn.spec import Shapes, Weights, block_shapes, outer_shapes
@@ -129,20 +130,18 @@ def need(network: Network, length: int) -> Need:
 
 
 class _Block:
-    """Prompts of one length on their way through the layers. What they all start with runs once."""
+    """Prompts of one length on their way through the layers. A shared prefix runs once."""
 
-    def __init__(self, batch: Batch, rows: np.ndarray, read_columns: int) -> None:
+    def __init__(self, network: Network, batch: Batch, rows: np.ndarray, read_columns: int) -> None:
         self.rows, self.width = rows, batch.width
-        same = (batch.tokens == batch.tokens[0]).all(0)[: batch.width - read_columns]
-        shared = int(np.append(same, False).argmin())
-        if shared < 2:  # not worth a compilation
-            shared = 0
+        shared = shared_columns(network, batch, 0, batch.width - read_columns)
         self.view = Slots.of([shared], batch.width, range(shared)).view(batch)
         self.x = jax.device_put(batch.tokens[:, shared:])
         self.prefix = None
         if shared:
-            self.prefix_view = Slots.of([0], shared, range(0)).view(batch.take(np.array([0])))
-            self.prefix = jax.device_put(batch.tokens[:1, :shared])
+            prefixes, self.prefix_rows = distinct_prompts(batch.cut(shared))
+            self.prefix_view = Slots.of([0], shared, range(0)).view(prefixes)
+            self.prefix = jax.device_put(prefixes.tokens)
 
     def advance(
         self, network: Network, stage: int, *, record: bool
@@ -155,7 +154,7 @@ class _Block:
             context = Context(self.prefix_view, Taps(record=(KEYS_VALUES,)), None)
             self.prefix = run(self.prefix, context)
             if stage >= 0:
-                past = _repeated(recorded(context)[KEYS_VALUES], len(self.x))
+                past = take_rows(recorded(context)[KEYS_VALUES], self.prefix_rows)
         context = Context(self.view, Taps(record=("mlp_post",) if record else ()), past)
         # Waiting keeps the temporaries of all blocks from being queued at once.
         self.x = run(self.x, context).block_until_ready()
@@ -175,7 +174,7 @@ def _blocks(model: Model, tokens: Tokens, rows: np.ndarray) -> Iterator[_Block]:
     for length in np.unique(tokens.lengths[rows]):
         for block, real in survey.blocks(rows[tokens.lengths[rows] == length]):
             batch = codec(model).batch([tokens.ids[row][:-1] for row in block])
-            yield _Block(batch, block[:real], digits)
+            yield _Block(model.network, batch, block[:real], digits)
 
 
 def _task_blocks(
@@ -185,7 +184,7 @@ def _task_blocks(
     blocks = []
     for block, real in survey.blocks(cases):
         batch = codec(model).batch(task.prompts(rows[block]))
-        blocks.append(_Block(batch, block[:real], batch.width - entry.position))
+        blocks.append(_Block(model.network, batch, block[:real], batch.width - entry.position))
     return blocks
 
 
@@ -212,11 +211,6 @@ def _draw(like: Network, seed: int, layer: int | None, shapes: Shapes) -> Weight
             name: jax.device_put(value, weight_sharding(like.mesh, like.spec, name))
             for name, value in zip(shapes, pool.map(values, shapes), strict=True)
         }
-
-
-@jax.jit(static_argnums=1)
-def _repeated(past: KeysValues, prompts: int) -> KeysValues:
-    return jax.tree.map(lambda x: jnp.repeat(x, prompts, 0), past)
 
 
 @jax.jit(static_argnums=0)

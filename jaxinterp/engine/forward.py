@@ -74,7 +74,7 @@ class Pass:
             return cls(network, batch, edits, 0, Past())
         skipped = padding_columns(batch)
         limit = needed if edits is None else min(needed, edits.first_column)
-        start = skipped if steady.is_steady() else _shared_columns(network, batch, skipped, limit)
+        start = skipped if steady.is_steady() else shared_columns(network, batch, skipped, limit)
         past = _run_prefix(network, batch.cut(start), last) if start > skipped else Past()
         return cls(network, batch, edits, start, past)
 
@@ -137,7 +137,7 @@ def run_past(network: Network, batch: Batch, last: int) -> Past:
     return Past(run.key_columns, {stage: value for stage, _, value in found})
 
 
-def _shared_columns(network: Network, batch: Batch, first: int, limit: int) -> int:
+def shared_columns(network: Network, batch: Batch, first: int, limit: int) -> int:
     """The column, from `first` to `limit`, up to which each distinct prefix is best run once."""
     token_flops = outline(network.spec).layer_flops * network.spec.layers
     best, best_saving = first, WORTH_SHARING_FLOPS / token_flops
@@ -153,16 +153,22 @@ def _shared_columns(network: Network, batch: Batch, first: int, limit: int) -> i
     return best
 
 
-def _run_prefix(network: Network, prefix: Batch, last: int) -> Past:
+def distinct_prompts(prefix: Batch) -> tuple[Batch, np.ndarray]:
+    """Each different prompt once, repeated up to a power of two, and where each row has gone."""
     marked = np.where(prefix.valid, prefix.tokens, -1)
     _, rows, inverse = np.unique(marked, axis=0, return_index=True, return_inverse=True)
-    past = run_past(network, prefix.take(np.resize(rows, power_of_two(len(rows)))), last)
-    layers = {stage: _take_rows(kv, inverse.reshape(-1)) for stage, kv in past.layers.items()}
+    return prefix.take(np.resize(rows, power_of_two(len(rows)))), inverse.reshape(-1)
+
+
+def _run_prefix(network: Network, prefix: Batch, last: int) -> Past:
+    distinct, rows = distinct_prompts(prefix)
+    past = run_past(network, distinct, last)
+    layers = {stage: take_rows(kv, rows) for stage, kv in past.layers.items()}
     return Past(past.columns, layers)
 
 
 @jax.jit
-def _take_rows(value: KeysValues, rows: jax.Array) -> KeysValues:
+def take_rows(value: KeysValues, rows: jax.Array) -> KeysValues:
     return jax.tree.map(lambda x: x[rows], value)
 
 

@@ -13,6 +13,7 @@ from jaxinterp.arithmetic.estimates import exactly, together
 from jaxinterp.arithmetic.grid import Task, make_grid, tokenize
 from jaxinterp.arithmetic.heuristics import catalogue
 from jaxinterp.arithmetic.settings import HeuristicSettings, PromptSettings
+from jaxinterp.engine import forward
 
 GRID = make_grid("+", PromptSettings(max_operand=49))
 HELD_OUT = np.random.default_rng(0).random(len(GRID)) < 0.3
@@ -26,9 +27,9 @@ class Reader:
         self.codes = codes  # [neuron, result]
         self.layer, self.index = np.zeros(len(codes), int), np.arange(len(codes))
 
-    def with_values(self, fitted):
-        distance = (self.codes**2).sum(0) - 2 * fitted.T @ self.codes
-        return distance.argmin(1) == GRID.result[PROMPTS]
+    def with_values(self, fits):
+        distance = (self.codes**2).sum(0) - 2 * np.swapaxes(fits, 1, 2) @ self.codes
+        return distance.argmin(-1) == GRID.result[PROMPTS]
 
     def ceiling(self):
         return np.ones(len(PROMPTS), bool)
@@ -98,7 +99,8 @@ def test_an_account_arrives_where_it_has_half_and_keeps_it():
 
 
 def test_replacing_some_neurons_is_what_plain_passes_give(monkeypatch):
-    monkeypatch.setattr(replacement, "PATCH_BYTES", 12 * 2 * 48 * 4)  # two blocks of 12 prompts
+    monkeypatch.setattr(replacement, "PATCH_BYTES", 12 * 2 * 96 * 4)  # 12 prompts' two fits
+    monkeypatch.setattr(forward, "WORTH_SHARING_FLOPS", 0)  # as in a large model
     model = ji.load(str(Path(__file__).parent / "digits" / "step500"))
     grid = make_grid("+", PromptSettings(min_operand=10, max_operand=24))
     task = Task(tokenize(grid, "<b>{op1}{operator}{op2} =", model.tokenizer), "units")
@@ -129,7 +131,9 @@ def test_replacing_some_neurons_is_what_plain_passes_give(monkeypatch):
             yield plain.logits(tokens, hook)[-1].argmax() == answer
 
     noisy = recorded + rng.normal(size=recorded.shape) * recorded.std(1, keepdims=True) / 2
-    for found, fitted in ((replacer.ceiling(), None), (replacer.with_values(noisy), noisy)):
+    answers = [replacer.ceiling(), *replacer.with_values([noisy, recorded])]
+    assert (answers[1] != answers[2]).any()
+    for found, fitted in zip(answers, (None, noisy, recorded), strict=True):
         assert found.tolist() == list(plainly(fitted))
         assert 0 < found.mean() < 1
     assert replacer.means == pytest.approx(means, abs=1e-4)

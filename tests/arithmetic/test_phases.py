@@ -9,6 +9,7 @@ from jaxinterp.arithmetic.phases import helix
 from jaxinterp.arithmetic.phases.helix import TURNS, Helix
 from jaxinterp.arithmetic.phases.stage import run_test
 from jaxinterp.arithmetic.settings import PhaseSettings, PromptSettings
+from jaxinterp.engine import forward
 
 NUMBERS, RESULTS, PERIODS = np.arange(100), np.arange(199), np.array([3.0, 10.0, 50.0])
 
@@ -90,7 +91,8 @@ def shifted(plain, prompt, shift):
     return plain.logits(prompt, hook)[-1]
 
 
-def test_both_models_equal_plain_passes(addition):
+def test_both_models_equal_plain_passes(addition, monkeypatch):
+    monkeypatch.setattr(forward, "WORTH_SHARING_FLOPS", 0)  # as in a large model
     model, task, rows = addition
     found = run_test(model, task, rows, PhaseSettings(layer=1, waves=2), seed=3)
     numbers, results = np.unique(task.grid.op1[task.rows]), np.unique(task.grid.result[task.rows])

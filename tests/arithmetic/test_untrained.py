@@ -11,7 +11,7 @@ import jaxinterp as ji
 from jaxinterp.arithmetic import survey, untrained
 from jaxinterp.arithmetic.grid import make_grid, tokenize
 from jaxinterp.arithmetic.settings import PromptSettings
-from jaxinterp.engine import costs
+from jaxinterp.engine import costs, forward
 
 MODEL = Path(__file__).parent / "digits" / "step300"
 
@@ -38,6 +38,7 @@ def test_it_maps_what_a_whole_untrained_model_would(monkeypatch, dtype, template
         return weights
 
     monkeypatch.setattr(untrained, "_draw", watched)
+    monkeypatch.setattr(forward, "WORTH_SHARING_FLOPS", 0)  # as in a large model
     monkeypatch.setattr(costs, "budget", lambda *_: budget)
     found = untrained.map_neurons(model, 3, tokens, table, rows)
     assert np.nanmax(abs(expected["activation"].values)) > 1e-3

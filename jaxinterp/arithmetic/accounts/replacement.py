@@ -1,6 +1,6 @@
 """Replacement: put an account's fits in the place of the late neurons, and score the answers."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -58,15 +58,18 @@ class Replacer:
         means = self.model.record_mean(self.task.prompts(self.reference), self.where)
         return np.asarray(means.unwrap("layer", "neuron"), np.float32)
 
-    def with_values(self, fitted: Maps) -> Correct:
-        parts, count = [], max(1, PATCH_BYTES // self.means.nbytes)
+    def with_values(self, fits: Sequence[Maps]) -> Bool[np.ndarray, "fit prompt"]:
+        """A prompt's copies, one for each fit, run together, and so share its earlier tokens."""
+        parts, count = [], max(1, PATCH_BYTES // (len(fits) * self.means.nbytes))
         for start in range(0, len(self.rows), count):
             block = slice(start, start + count)
-            values = np.repeat(self.means[..., None], len(self.rows[block]), axis=-1)
-            values[np.searchsorted(self.late, self.layer), self.index] = fitted[:, block]
+            rows = np.repeat(self.rows[block], len(fits))
+            fitted = np.stack([fit[:, block] for fit in fits], -1).reshape(-1, len(rows))
+            values = np.repeat(self.means[..., None], len(rows), axis=-1)
+            values[np.searchsorted(self.late, self.layer), self.index] = fitted
             named = ji.named(values.transpose(0, 2, 1), "layer", "prompt", "neuron")
-            parts.append(self._correct(self.rows[block], ji.patch(self.where, named)))
-        return np.concatenate(parts)
+            parts.append(self._correct(rows, ji.patch(self.where, named)))
+        return np.concatenate(parts).reshape(-1, len(fits)).T
 
     def ceiling(self) -> Correct:
         """With the fitted neurons left to run."""
@@ -101,24 +104,23 @@ def compare(
     gives `headline` terms.
     """
     actual = rivals.activation[:, prompts]
-
-    def scored(fitted: Maps) -> xr.Dataset:
-        return xr.Dataset(
-            {
-                "correct": ("prompt", replacer.with_values(fitted)),
-                "explained": ("neuron", r_squared(actual, fitted)),
-            }
-        )
-
-    found = {name: scored(fitted) for name, fitted in rivals.by_labels(prompts, rng)}
-    curves = []
+    fits: dict[Hashable, Maps] = {"exact": actual}
+    fits.update(rivals.by_labels(prompts, rng))
     for name in DICTIONARIES:
-        curve = {n: scored(fitted) for n, fitted in rivals.by_terms(name, counts, prompts)}
-        curves.append([curve[count]["correct"].values for count in counts])
-        found[name] = found[EQUAL_SIZE[name]] = curve[headline]
+        fits.update({(name, n): fitted for n, fitted in rivals.by_terms(name, counts, prompts)})
         if rivals.sizes[name] > min(rivals.sizes.values()):
-            found[EQUAL_SIZE[name]] = scored(rivals.at_equal_size(name, headline, prompts, rng))
-    found["exact"] = scored(actual)
+            fits[EQUAL_SIZE[name]] = rivals.at_equal_size(name, headline, prompts, rng)
+    answers = replacer.with_values(list(fits.values()))
+    found = {
+        key: xr.Dataset(
+            {"correct": ("prompt", correct), "explained": ("neuron", r_squared(actual, fitted))}
+        )
+        for (key, fitted), correct in zip(fits.items(), answers, strict=True)
+    }
+    for name in DICTIONARIES:
+        found[name] = found[name, headline]
+        found.setdefault(EQUAL_SIZE[name], found[name])
+    curves = [[found[name, n]["correct"].values for n in counts] for name in DICTIONARIES]
     found["ceiling"] = xr.Dataset(
         {
             "correct": ("prompt", replacer.ceiling()),
