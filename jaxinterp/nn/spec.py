@@ -1,6 +1,6 @@
 """What distinguishes one architecture from another, and the weights that follow from it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import jax
@@ -94,7 +94,8 @@ class Spec:
     kv_heads: int
     head_dim: int
     neurons: int
-    attention: tuple[Attention, ...]  # one per layer
+    # One per layer. A spec is looked up very often, and these take long to hash.
+    attention: tuple[Attention, ...] = field(hash=False)
     activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
     gated: bool = True
     norm: Literal["rms", "layer"] = "rms"  # "layer" norms have a bias as well as a gain
