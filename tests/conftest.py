@@ -2,8 +2,6 @@
 
 import gc
 import os
-import shutil
-import tempfile
 from importlib import metadata
 
 import pytest
@@ -22,10 +20,8 @@ def pytest_configure(config):
     os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
     # Tracing makes millions of objects that live on in JAX's caches.
     gc.set_threshold(100_000, 20, 20)
-    # Workers and subprocesses inherit it, so that nothing is compiled twice in one run.
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    # Workers, subprocesses and later runs share it, so that nothing is compiled twice.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.rootpath / ".compile_cache"))
 
 
 def pytest_collection_finish():
