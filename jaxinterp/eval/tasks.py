@@ -3,7 +3,7 @@
 import itertools
 import random
 import re
-import warnings
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +11,14 @@ from pathlib import Path
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.eval.expected import Expected, read_expected
 from jaxinterp.files.messages import Messages, as_messages, is_conversation
+from jaxinterp.files.numbers import with_decimal_points
 from jaxinterp.files.tables import Row, read_rows
+from jaxinterp.files.text import report_hidden
 from jaxinterp.operations import OPERATIONS
 
 EVERY_TASK = "all"
 _FIELDS = ("{op1}", "{operator}", "{op2}")
 _MAX_PAIRS = 1_100_000
-_DECIMAL_COMMA = re.compile(r"\s*-?(?:[\d.]+,(?:\d\d?|\d{4,})|(?:0|[\d.]{4,}),\d{3})\s*")
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def arithmetic(
             raise InputError(f"The template has no field {field}. {suggest(field, _FIELDS)}")
     if len(set(operators)) > 1 and "{operator}" not in template:
         raise InputError(f"With several operators the template {template!r} needs {{operator}}.")
+    report_hidden(template, "The template")
     tasks = []
     for symbol in dict.fromkeys(operators):
         rng = random.Random(f"{seed}{symbol}")
@@ -109,25 +111,27 @@ def _choose(
 def read_tasks(
     path: str | Path, *, template: str = "{prompt}", columns: Mapping[str, str] | None = None
 ) -> list[Task]:
-    """Tasks from a CSV, TSV or JSON Lines file with the columns prompt, answer and perhaps group.
+    """Tasks from a CSV, TSV, JSON, Parquet or xlsx file of prompt, answer and perhaps group.
 
     `template` puts each prompt in a setting, such as `"Q: {prompt}\\nA:"`. `columns` gives
-    the file's own headers, such as `{"prompt": "question"}`. In JSON Lines a prompt may be a
-    list of messages.
+    the file's own headers, such as `{"prompt": "question"}`. In JSON and Parquet a prompt may be
+    a list of messages.
     """
     if "{prompt}" not in template:
         raise InputError(f"The template {template!r} needs the field {{prompt}}.")
-    tasks, rows = [], read_rows(path, ("prompt", "answer"), "group".__eq__, columns)
-    # A spreadsheet writes semicolons where the comma is the decimal mark.
-    decimal_comma = rows[0].delimiter == ";" and any(
-        _DECIMAL_COMMA.fullmatch(row.text("answer")) for row in rows
-    )
-    for row in rows:
+    report_hidden(template, "The template")
+    rows = read_rows(path, ("prompt", "answer"), "group".__eq__, columns, "prompt".__ne__)
+    tasks: list[Task] = []
+    spellings: dict[str, str] = {}
+    for row, answer in zip(rows, with_decimal_points(rows, "answer"), strict=True):
         if is_conversation(row.cell("prompt")) != is_conversation(rows[0].cell("prompt")):
             raise row.error("prompt mixes text and messages with the first prompt. Use one kind.")
         prompt = _prompt(row, template)
-        group = row.text("group").strip() if "group" in row.cells else ""
-        tasks.append(Task(prompt, _answer(row, decimal_comma), group or EVERY_TASK))
+        try:
+            read_expected(answer)
+        except InputError as error:
+            raise row.error(str(error)) from None
+        tasks.append(Task(prompt, answer, _group(row, spellings)))
     return tasks
 
 
@@ -144,31 +148,11 @@ def _prompt(row: Row, template: str) -> str | Messages:
     return template.replace("{prompt}", row.text("prompt"))
 
 
-def _answer(row: Row, decimal_comma: bool) -> str:
-    answer = row.text("answer")
-    if decimal_comma and re.fullmatch(r"\s*-?[\d.,]+\s*", answer):
-        if not re.fullmatch(r"\s*-?(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+(?=,))(?:,\d+)?\s*", answer):
-            raise row.error(
-                f"{answer} is unclear, since other answers have a decimal comma. Write it like "
-                "1250,5, with no other mark."
-            )
-        answer = answer.replace(".", "").replace(",", ".")
-    elif row.delimiter == ";" and (found := re.fullmatch(r"-?[1-9]\d{0,2}([.,])\d{3}", answer)):
-        whole, fraction = answer.replace(found[1], ""), answer.replace(",", ".")
-        taken, other = (whole, fraction) if found[1] == "," else (fraction, whole)
-        warnings.warn(
-            f"{row.path}, line {row.line}: {answer} is read as {taken}, with a point as the "
-            f"decimal mark. If {other} is meant, write that.",
-            stacklevel=3,
-        )
-    elif row.delimiter and re.fullmatch(r"\s*-?\d+,(?:\d\d?|\d{4,})\s*", answer):
-        warnings.warn(
-            f"{row.path}, line {row.line}: {answer} is read as a list of two numbers. If "
-            f"{answer.replace(',', '.')} is meant, write that.",
-            stacklevel=3,
-        )
-    try:
-        read_expected(answer)
-    except InputError as error:
-        raise row.error(str(error)) from None
-    return answer
+def _group(row: Row, spellings: dict[str, str]) -> str:
+    """A row's group. `spellings` gathers the groups so far, since a typo would split one in two."""
+    name = row.text("group") if "group" in row.cells else ""
+    name = unicodedata.normalize("NFC", " ".join(name.split())) or EVERY_TASK
+    first = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+    if first != name:
+        raise row.error(f"The group {name!r} is nearly {first!r}. Spell them alike, or rename one.")
+    return name

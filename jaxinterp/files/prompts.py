@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.files.messages import is_conversation
+from jaxinterp.files.numbers import with_decimal_points
 from jaxinterp.files.tables import Cell, Row, read_rows
 
 _PROMPTS = ("prompt", "source")
@@ -55,11 +56,18 @@ def read_prompts(
     def is_optional(column: str) -> bool:
         return column in span_columns or bool(_POSITION.fullmatch(column))
 
-    rows = read_rows(path, [*required, *mapped_positions], is_optional, renamed)
+    labels = [name for name in required if name not in _PROMPTS + _ANSWERS]  # a probe's
+
+    def is_by_value(column: str) -> bool:
+        return column in labels or column.removeprefix("source_").startswith("position_")
+
+    rows = read_rows(path, [*required, *mapped_positions], is_optional, renamed, is_by_value)
     kind = _kind(rows[0].cell("prompt"))
     if kind == "messages" and not chat:
         raise rows[0].error("prompt is a list of messages, which this file cannot hold. Give text.")
     values = {name: [_value(row, name, kind) for row in rows] for name in required}
+    if rows[0].delimiter:
+        values |= {name: with_decimal_points(rows, name) for name in labels}
     base = _position_columns(rows, "prompt")
     source = base | _position_columns(rows, "source") if "source" in required else {}
     wanted = [name for name in spans if name not in base]

@@ -1,44 +1,40 @@
-"""Rows of CSV, TSV and JSON Lines files. Every cell stays the text that the file holds."""
+"""Rows of prompt and task files, in any of their formats. A cell stays the text that it holds."""
 
 import csv
 import difflib
+import functools
 import json
 import re
 import reprlib
 import unicodedata
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jaxinterp.errors import InputError
-from jaxinterp.files.config import MAX_DEPTH, nests_deeper
+from jaxinterp.files import formats
+from jaxinterp.files.formats import MAX_BYTES, MAX_COLUMNS, MAX_LINES, Line, Unclear, error_at
 from jaxinterp.files.messages import Messages, as_messages, is_conversation
-from jaxinterp.files.text import read_text
+from jaxinterp.files.text import read_text, report_hidden
 
-MAX_BYTES = 200_000_000
-MAX_LINES = 2_000_000
-MAX_COLUMNS = 1_000
 _HEADER_WITHIN = 50
 _DELIMITERS = "\t,;|"
-# They come with text pasted from the web, look like a space or like nothing, and change the tokens.
-_HIDDEN = re.compile("[\u00a0\u00ad\u200b\u202f\u2060\ufeff]")
 
 Cell = str | list[int] | Messages
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """The cells that are not empty, by column. Only JSON Lines holds token ids or messages."""
+    """The cells that are not empty, by column. Only JSON and Parquet hold token ids or messages."""
 
     path: Path
-    line: int
+    place: str  # such as "line 3"
     cells: dict[str, Cell]
-    delimiter: str = ""
+    delimiter: str = ""  # A workbook counts as having tabs, and JSON and Parquet have none.
 
     def error(self, problem: str) -> InputError:
-        return _error(self.path, self.line, problem)
+        return error_at(self.path, self.place, problem)
 
     def cell(self, column: str) -> Cell:
         if column not in self.cells:
@@ -52,6 +48,7 @@ class Row:
         return value
 
 
+@functools.lru_cache(maxsize=MAX_COLUMNS)
 def column_name(header: str) -> str:
     """A header without its case and spacing: `Source Answer` is `source_answer`."""
     name = unicodedata.normalize("NFKC", header).strip(" \t\n\u200b#*:")
@@ -65,24 +62,28 @@ class _Columns:
     required: Sequence[str]
     optional: Callable[[str], object]
     renamed: Mapping[str, str] | None
+    by_value: Callable[[str], object]
 
     def find(self, headers: Sequence[str]) -> list[tuple[str, int]]:
         """The name and index of each wanted column among `headers`."""
         renamed = self.renamed or {}
         names = [column_name(header) for header in headers]
-        found = [(name, i) for i, name in enumerate(names) if name not in renamed]
+        places = [(name, i) for i, name in enumerate(names) if name not in renamed]
         for name, header in renamed.items():
-            found += [(name, i) for i, own in enumerate(names) if own == column_name(header)]
-        return [(name, i) for name, i in found if name in self.required or self.optional(name)]
+            places += [(name, i) for i, given in enumerate(names) if given == column_name(header)]
+        return [(name, i) for name, i in places if name in self.required or self.optional(name)]
 
-    def absence(self, headers: Sequence[str]) -> str | None:
-        """What to say if `headers` lack a required column."""
-        renamed, found = self.renamed or {}, dict(self.find(headers))
-        missing = next((name for name in self.required if name not in found), None)
+    def mismatch(self, headers: Sequence[str]) -> str | None:
+        """What to say if `headers` lack a required column, or have a wanted one twice."""
+        renamed, places = self.renamed or {}, self.find(headers)
+        index = dict(places)
+        if twice := [name for name, i in places if index[name] != i]:
+            return f"Two columns are named {twice[0]!r}. Rename one."
+        missing = next((name for name in self.required if name not in index), None)
         if missing is None:
             return None
         wanted = [renamed.get(name, name) for name in self.required]
-        spare = [h.strip() for i, h in enumerate(headers) if h.strip() and i not in found.values()]
+        spare = [h.strip() for i, h in enumerate(headers) if h.strip() and i not in index.values()]
         near = difflib.get_close_matches(renamed.get(missing, missing), spare, n=1)
         fix = f"If {near[0]!r} is meant, rename it" if near else "Add it or rename another"
         if self.renamed is not None and spare:
@@ -100,237 +101,162 @@ def read_rows(
     required: Sequence[str],
     optional: Callable[[str], object] = lambda _: False,
     renamed: Mapping[str, str] | None = None,
+    by_value: Callable[[str], object] = lambda _: False,
 ) -> list[Row]:
     """A file's rows, each with every `required` column and those that `optional` accepts.
 
     `renamed` is a config's `columns` table: the file's own header for a column, by column.
+    `by_value` accepts the columns that no model sees, so that their spelling does not matter.
     """
-    path = Path(path)
-    text = read_text(path, max_bytes=MAX_BYTES)
-    if text.count("\n") > MAX_LINES:
-        raise InputError(f"{path} has more than the limit of {MAX_LINES:,} lines. Split it.")
-    columns = _Columns(required, optional, renamed)
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
-        found = _json_rows(path, text, columns)
-    else:
-        found = _delimited_rows(path, text, columns)
-    rows = []
-    for row in found:
-        for column in required:
-            row.cell(column)
-        rows.append(row)
+    rows = list(_rows(Path(path), _Columns(required, optional, renamed, by_value)))
     if not rows:
         raise InputError(f"{path} has no rows. Each needs {', '.join(required)}.")
-    _report_hidden(rows)
+    for row in rows:
+        for column, cell in row.cells.items():
+            what = f"{path}, {row.place}: {column}"
+            if not by_value(column) and report_hidden(_text_of(cell), what):
+                return rows
     return rows
 
 
-def _report_hidden(rows: list[Row]) -> None:
-    for row in rows:
-        for column, cell in row.cells.items():
-            if found := _HIDDEN.search(_text_of(cell)):
-                warnings.warn(
-                    f"{row.path}, line {row.line}: {column} holds a "
-                    f"{unicodedata.name(found[0]).lower()} (U+{ord(found[0]):04X}), which is kept, "
-                    "here and in any later row. If it came with pasted text, retype it.",
-                    stacklevel=4,
-                )
-                return
+def _rows(path: Path, columns: _Columns) -> Iterator[Row]:
+    suffix = Path(re.sub(r"\.gz(ip)?$", "", path.name.lower())).suffix
+    if suffix == ".xlsx":
+        return _workbook_rows(path, columns)
+    if suffix == ".parquet":
+        records = formats.parquet_records(path, lambda header: bool(columns.find([header])))
+        return (_record_row(path, *record, columns) for record in records)
+    text = read_text(path, max_bytes=MAX_BYTES)
+    if text.count("\n") > MAX_LINES:
+        raise InputError(f"{path} has more than the limit of {MAX_LINES:,} lines. Split it.")
+    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'[\s[]*\{\s*"', text):
+        return (_record_row(path, *record, columns) for record in formats.json_records(path, text))
+    return _delimited_rows(path, text, columns) if text.strip() else iter(())
+
+
+def _delimited_rows(path: Path, text: str, columns: _Columns) -> Iterator[Row]:
+    # Tab comes first: with one column no delimiter shows, and a comma is then part of the text.
+    candidates = [
+        (next(csv.reader([line[:100_000]], delimiter=mark, skipinitialspace=True)), mark, above)
+        for above, line in enumerate(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN])
+        for mark in _DELIMITERS
+    ]
+    delimiter, above = _find_header(path, candidates, columns)
+    lines = formats.delimited_lines(path, text.split("\n", above)[-1], delimiter, above + 1)
+    width = max(index for index, cell in enumerate(lines[0][1]) if column_name(cell)) + 1
+    for place, cells in lines[1:]:
+        if any(_texts(cells[width:])):
+            problem = f"There are {len(cells)} cells under a header of {width}."
+            raise error_at(path, place, f"{problem} Put text with {delimiter!r} in double quotes.")
+    return _table_rows(path, lines, delimiter, columns)
+
+
+def _workbook_rows(path: Path, columns: _Columns) -> Iterator[Row]:
+    sheets = formats.workbook_sheets(path)
+    candidates = [
+        (_texts(cells), title, above)
+        for title, lines in sheets.items()
+        for above, (_, cells) in enumerate(lines[:_HEADER_WITHIN] or [("", [])])
+    ]
+    titles = sorted({title for cells, title, _ in candidates if not columns.mismatch(cells)})
+    if len(titles) > 1:
+        raise InputError(f"{path} has such a table on each of {titles}. Hide all sheets but one.")
+    title, above = _find_header(path, candidates, columns)
+    return _table_rows(path, sheets[title][above:], "\t", columns)
+
+
+def _find_header(
+    path: Path, candidates: list[tuple[list[str], str, int]], columns: _Columns
+) -> tuple[str, int]:
+    """Choose the line that names the most wanted columns.
+
+    A candidate is a line's cells, its delimiter or sheet, and the number of lines above it. The
+    result is the last two.
+    """
+
+    def score(cells: list[str]) -> tuple[int, int]:
+        named = sum(1 + (name in columns.required) for name in dict(columns.find(cells)))
+        # With none named, the fullest line is the one to show in the refusal.
+        return named, 0 if named else sum(map(bool, _texts(cells)))
+
+    header, delimiter_or_sheet, above = max(candidates, key=lambda line: score(line[0]))
+    if problem := columns.mismatch(header):
+        raise error_at(path, f"line {above + 1}", problem)
+    return delimiter_or_sheet, above
+
+
+def _texts(cells: Sequence[str | Unclear]) -> list[str]:
+    """Cells without their outer spaces, to tell a header or an empty row from a row of data."""
+    texts = (cell.value if isinstance(cell, Unclear) else cell for cell in cells)
+    return ["?" if text is None else text.strip() for text in texts]
+
+
+def _table_rows(path: Path, lines: list[Line], delimiter: str, columns: _Columns) -> Iterator[Row]:
+    header = _texts(lines[0][1])
+    kept = columns.find(header)
+    for place, cells in lines[1:]:
+        cells += [""] * (len(header) - len(cells))
+        texts = _texts(cells)
+        # The header comes again where two files were joined.
+        is_header = any(header[1:]) and all(texts[i] == header[i] for _, i in kept)
+        if any(texts) and not is_header:
+            yield _filled(Row(path, place, {}, delimiter), cells, kept, columns)
+
+
+def _record_row(path: Path, place: str, record: dict[str, Any], columns: _Columns) -> Row:
+    keys = list(record)
+    if problem := columns.mismatch(keys):
+        raise error_at(path, place, problem)
+    return _filled(Row(path, place, {}), list(record.values()), columns.find(keys), columns)
+
+
+def _filled(row: Row, values: list[Any], kept: list[tuple[str, int]], columns: _Columns) -> Row:
+    for name, index in kept:
+        value = values[index]
+        if isinstance(value, Unclear):
+            if value.value is None or not columns.by_value(name):
+                raise row.error(f"{name} {value.problem}")
+            value = value.value
+        if value not in (None, "", []):
+            row.cells[name] = _cell(row, name, value)
+            if re.search("[\ud800-\udfff]", _text_of(row.cells[name])):
+                raise row.error(f"{name} holds half of a \\u surrogate pair. Delete it.")
+    for name in columns.required:
+        row.cell(name)
+    return row
+
+
+def _cell(row: Row, name: str, value: Any) -> Cell:
+    if isinstance(value, str) or type(value) is int:
+        return str(value)
+    if is_conversation(value):
+        try:
+            return as_messages(_plain(value), name)
+        except InputError as error:
+            raise row.error(str(error)) from None
+    if isinstance(value, list) and all(
+        type(item) in (int, formats.Number) and re.fullmatch("[0-9]{1,9}", str(item))
+        for item in value
+    ):
+        return [int(item) for item in value]
+    raise row.error(
+        f"{name} must be text or a list of token ids or of messages, not {reprlib.repr(value)}."
+    )
+
+
+def _plain(value: Any, key: str = "") -> Any:
+    """Messages as a template expects them, in which the numbers of a tool call are numbers."""
+    if isinstance(value, dict):
+        # Parquet gives every message the keys of all messages, with None for those that it lacks.
+        return {key: _plain(item, key) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, formats.Number):
+        return str(value) if key == "content" else json.loads(value)
+    return value
 
 
 def _text_of(cell: Cell) -> str:
     if isinstance(cell, str):
         return cell
     return "".join(item["content"] for item in cell if isinstance(item, dict))
-
-
-def _error(path: Path, line: int, problem: str) -> InputError:
-    return InputError(f"{path}, line {line}: {problem}")
-
-
-def _delimited_rows(path: Path, text: str, columns: _Columns) -> Iterator[Row]:
-    if not text.strip():
-        return
-    top = text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
-    delimiter, first_line, header = _find_header(top, columns)
-    if problem := columns.absence(header):
-        raise _error(path, first_line, problem)
-    kept = columns.find(header)
-    for name, index in kept:
-        if dict(kept)[name] != index:
-            raise _error(path, first_line, f"Two columns are named {name!r}. Rename one.")
-    from_header = text.split("\n", first_line - 1)[-1]
-    (_, header, _), *records = _records(path, from_header, delimiter, first_line)
-    width = max(index for index, cell in enumerate(header) if column_name(cell)) + 1
-    padded = width > 1 and all(cell.startswith(" ") for cell in header[1:width])
-    for line, cells, unquoted in records:
-        cells += [""] * (width - len(cells))
-        # The header comes again where two files were joined.
-        is_header = width > 1 and all(cells[i].strip() == header[i].strip() for _, i in kept)
-        if is_header or not "".join(cells).strip():
-            continue
-        if "".join(cells[width:]).strip():
-            raise _error(
-                path,
-                line,
-                f"There are {len(cells)} cells under a header of {width}. "
-                f"Put text that holds {delimiter!r} in double quotes.",
-            )
-        if padded and unquoted:
-            padded = False
-            if all(cell.startswith(" ") for cell in cells[1:width]):
-                warnings.warn(
-                    f"{path}, line {line}: the space after each {delimiter!r} is kept as part of "
-                    "the next cell. Delete it, or put the cells in double quotes to say what you "
-                    "mean.",
-                    stacklevel=2,
-                )
-        yield Row(path, line, {name: cells[i] for name, i in kept if cells[i]}, delimiter)
-
-
-def _find_header(lines: list[str], columns: _Columns) -> tuple[str, int, list[str]]:
-    """The delimiter, number and cells of the line that names the most wanted columns."""
-
-    def score(candidate: tuple[str, int, list[str]]) -> tuple[int, int]:
-        cells = candidate[2]
-        named = sum(1 + (name in columns.required) for name in dict(columns.find(cells)))
-        # With none named, the fullest line is the one to show in the refusal.
-        return named, 0 if named else sum(bool(cell.strip()) for cell in cells)
-
-    # Tab comes first: with one column no delimiter shows, and a comma is then part of the text.
-    candidates = [
-        (mark, number, next(csv.reader([line[:100_000]], delimiter=mark, skipinitialspace=True)))
-        for number, line in enumerate(lines, 1)
-        for mark in _DELIMITERS
-    ]
-    return max(candidates, key=score)
-
-
-def _records(
-    path: Path, text: str, delimiter: str, first_line: int
-) -> list[tuple[int, list[str], bool]]:
-    """Each record's line, its cells, and whether it is free of quotes."""
-    lines = _standard_quotes(text, delimiter).split("\n")
-    reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, strict=True)
-    records, done = [], 0
-    usual_limit = csv.field_size_limit(MAX_BYTES)
-    try:
-        for cells in reader:
-            line, spanned = first_line + done, lines[done : reader.line_num]
-            if len(cells) > MAX_COLUMNS:
-                raise _error(
-                    path, line, f"There are more than the limit of {MAX_COLUMNS:,} columns."
-                )
-            if delimiter == "\t" and len(spanned) > 1:
-                _refuse_merged_rows(path, line, spanned)
-            records.append((line, cells, '"' not in spanned[0]))
-            done = reader.line_num
-    except csv.Error:
-        problem = 'A quoted cell is not closed. Write a quote inside a cell as "".'
-        raise _error(path, first_line + done, problem) from None
-    finally:
-        csv.field_size_limit(usual_limit)
-    return records
-
-
-def _standard_quotes(text: str, delimiter: str) -> str:
-    """Respell two uses of quotes that the csv module would misread.
-
-    Spaces around a quoted cell, as in `a, "b"`, are no part of it. And most programs write TSV with
-    no quoting, so there a cell such as `"Hi," I said` keeps its quotes.
-    """
-    inside = rf"[^{delimiter}\n]"
-    quoted = rf' *+("[^"]*+(?:""[^"]*+)*+") *+(?!{inside})'
-    stray = f'|"{inside}*' if delimiter == "\t" else ""
-    return re.sub(
-        f"(?<!{inside})(?:{quoted}{stray})",
-        lambda cell: cell[1] or '"' + cell[0].replace('"', '""') + '"',
-        text,
-    )
-
-
-def _refuse_merged_rows(path: Path, line: int, spanned: list[str]) -> None:
-    if "\t" in spanned[0] and len({part.count("\t") for part in spanned}) == 1:
-        raise _error(
-            path,
-            line,
-            f"A quote opens here and closes on line {line + len(spanned) - 1}, which would merge "
-            'those rows. Put such a cell in quotes and write its own quote as "".',
-        )
-
-
-class _Number(str):
-    """A JSON number as it was written, so that `1.50` stays `1.50`."""
-
-
-def _json_rows(path: Path, text: str, columns: _Columns) -> Iterator[Row]:
-    decoder = json.JSONDecoder(
-        parse_int=_Number,
-        parse_float=_Number,
-        parse_constant=lambda _: None,
-        object_pairs_hook=_without_repeats,
-        strict=False,
-    )
-    too_deep = f"It nests more than the limit of {MAX_DEPTH} levels deep."
-    shape = 'Each line must be one JSON object, such as {"prompt": "1+1=", "answer": "2"}.'
-    # Not splitlines(), which also splits at characters that JSON allows inside a string.
-    for line, source in enumerate(text.split("\n"), 1):
-        if not source.strip():
-            continue
-        try:
-            record = decoder.decode(source)
-        except RecursionError:
-            raise _error(path, line, too_deep) from None
-        except json.JSONDecodeError as error:
-            problem = f"{error.msg.removesuffix(' at')} at column {error.colno}."
-            raise _error(path, line, f"{problem} {shape}") from None
-        except InputError as error:
-            raise _error(path, line, str(error)) from None
-        if not isinstance(record, dict):
-            raise _error(path, line, shape)
-        if nests_deeper(record, MAX_DEPTH):
-            raise _error(path, line, too_deep)
-        row, values = Row(path, line, {}), list(record.values())
-        for name, index in columns.find(list(record)):
-            if name in row.cells:
-                raise row.error(f"Two keys are named {name!r}. Rename one.")
-            if values[index] not in (None, "", []):
-                row.cells[name] = _json_cell(row, name, values[index])
-        if any(name not in row.cells for name in columns.required) and (
-            absence := columns.absence(list(record))
-        ):
-            raise row.error(absence)
-        yield row
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record: dict[str, Any] = {}
-    for key, value in pairs:
-        if record.setdefault(key, value) != value:
-            raise InputError(f"The key {reprlib.repr(key)} has two values. Delete one.")
-    return record
-
-
-def _json_cell(row: Row, name: str, value: object) -> Cell:
-    cell = _typed(row, name, value)
-    if re.search("[\ud800-\udfff]", _text_of(cell)):
-        raise row.error(f"{name} holds half of a \\u surrogate pair. Delete it.")
-    return cell
-
-
-def _typed(row: Row, name: str, value: object) -> Cell:
-    if isinstance(value, str):
-        return str(value)
-    if is_conversation(value):
-        try:
-            messages = as_messages(value, name)
-        except InputError as error:
-            raise row.error(str(error)) from None
-        return [message | {"content": str(message["content"])} for message in messages]
-    if isinstance(value, list) and all(
-        isinstance(item, _Number) and item.isdigit() and len(item) < 10 for item in value
-    ):
-        return [int(item) for item in value]
-    raise row.error(
-        f"{name} must be text or a list of token ids or of messages, not {reprlib.repr(value)}."
-    )

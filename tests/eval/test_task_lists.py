@@ -59,26 +59,68 @@ def test_a_row_that_cannot_be_graded_is_refused_by_line(tmp_path, row):
         read_tasks(tmp_path / "t.csv")
 
 
-def answers_between_semicolons(tmp_path, *answers):
-    (tmp_path / "t.csv").write_text("prompt;answer\n" + "".join(f"x;{a}\n" for a in answers))
+def read_answers(tmp_path, delimiter, answers):
+    rows = "".join(f'x{delimiter}"{answer}"\n' for answer in answers)
+    (tmp_path / "t.csv").write_text(f"prompt{delimiter}answer\n{rows}")
     return [task.answer for task in read_tasks(tmp_path / "t.csv")]
 
 
-@pytest.mark.parametrize(("written", "read"), [("1,250", "1250"), ("1.250", "1.250")])
-def test_a_mark_that_could_be_either_gets_a_warning(tmp_path, written, read):
-    with pytest.warns(UserWarning, match=f"line 2: {written} is read as {read},"):
-        answers_between_semicolons(tmp_path, written)
+@pytest.mark.parametrize(
+    ("delimiter", "answers", "message"),
+    [
+        (";", ["7", "1,250"], "line 3: 1,250 is unclear"),
+        (";", ["-1.250"], "line 2: 1.250 is unclear"),
+        (";", [" 1.250 m"], "line 2: 1.250 is unclear"),
+        (";", ["0,125", "1.250"], "line 3: 1.250 is unclear"),
+        (";", ["0,5", "2.5"], "line 3: 2.5 is unclear"),
+        ("\t", ["1.250", "2,5"], "line 3: 2,5 could be one number or a list"),
+        ("\t", ["1.250", "1.234,5"], "line 3: 1.234,5 could be"),
+        ("|", ["1234,567"], "line 2: 1234,567 could be"),
+        (",", ["$3,75"], "line 2: 3,75 could be"),
+    ],
+)
+def test_a_number_that_has_two_readings_is_refused(tmp_path, delimiter, answers, message):
+    with pytest.raises(InputError, match=message):
+        read_answers(tmp_path, delimiter, answers)
 
 
 @pytest.mark.filterwarnings("error")
-def test_one_clear_decimal_comma_settles_the_file(tmp_path):
-    found = answers_between_semicolons(tmp_path, "1,125", "-0,5", "1.234,5", "7", "2/3")
-    assert found == ["1.125", "-0.5", "1234.5", "7", "2/3"]
-    with pytest.raises(InputError, match=r"line 3: 1\.250 is unclear"):
-        answers_between_semicolons(tmp_path, "0,125", "1.250")
+def test_one_clear_decimal_comma_settles_a_file_with_semicolons(tmp_path):
+    written = ["1,125", "-0,5", "1.234,5", "7", "2/3", "2,5 m", "1,5e3", "(1,2)"]
+    expected = ["1.125", "-0.5", "1234.5", "7", "2/3", "2.5 m", "1.5e3", "(1,2)"]
+    assert read_answers(tmp_path, ";", written) == expected
 
 
-def test_a_list_that_could_be_a_decimal_gets_a_warning(tmp_path):
-    (tmp_path / "t.tsv").write_text("prompt\tanswer\nroots\t2,5\ncapital\tParis\n")
-    with pytest.warns(UserWarning, match="line 2: 2,5 is read as a list"):
-        assert [task.answer for task in read_tasks(tmp_path / "t.tsv")] == ["2,5", "Paris"]
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("delimiter", "answers"),
+    [
+        (";", ["3.142", "1,250", "0.5"]),
+        ("\t", ["3.142", "1,250", "1,250,000", "2, 5", "1,2,3", "(2,5)", "Paris"]),
+    ],
+)
+def test_numbers_with_a_decimal_point_stay_as_written(tmp_path, delimiter, answers):
+    assert read_answers(tmp_path, delimiter, answers) == answers
+
+
+def test_a_space_after_each_comma_is_no_part_of_an_answer_or_a_group(tmp_path):
+    (tmp_path / "t.csv").write_text('prompt, answer, group\n"1, 2, ", 3, next\n')
+    assert read_tasks(tmp_path / "t.csv") == [Task("1, 2, ", "3", "next")]
+
+
+def test_a_group_is_never_split_by_its_spelling(tmp_path):
+    path, rows = tmp_path / "t.csv", "prompt,answer,group\na,1,caf\u00e9\nb,2,{}\n"
+    path.write_text(rows.format(" cafe\u0301"), "utf-8")
+    assert [task.group for task in read_tasks(path)] == ["caf\u00e9"] * 2
+    path.write_text(rows.format("Caf\u00e9."), "utf-8")
+    with pytest.raises(InputError, match=r"line 3: The group .* is nearly"):
+        read_tasks(path)
+
+
+def test_a_no_break_space_in_a_template_is_kept_and_reported_as_in_a_prompt(tmp_path):
+    (tmp_path / "t.csv").write_text("prompt,answer\n1+1=,2\n")
+    with pytest.warns(UserWarning, match="template holds a no-break space"):
+        assert read_tasks(tmp_path / "t.csv", template="Q:\xa0{prompt}")[0].prompt == "Q:\xa01+1="
+    with pytest.warns(UserWarning, match="template holds a no-break space"):
+        [task] = arithmetic("+", count=1, max_operand=0, template="{op1}\xa0+{op2}")
+    assert task.prompt == "0\xa0+0"

@@ -60,3 +60,10 @@ def test_columns_of_other_names_are_shown_and_can_be_mapped(tmp_path, text):
         read_prompts(path, wanted, renamed | {"answer": "labl"})
     with pytest.raises(InputError, match=r"'columns\.promt'. Did you mean 'prompt'"):
         read_prompts(path, [], {"promt": "clean"})
+
+
+def test_a_probes_numbers_follow_the_decimal_mark_of_the_file(tmp_path):
+    assert read(tmp_path, "prompt;y\na;0,5\nb;1,250\n", "y").columns["y"] == ["0.5", "1.250"]
+    with pytest.raises(InputError, match=r"line 2: 1\.250 is unclear"):
+        read(tmp_path, "prompt;y\na;1.250\n", "y")
+    assert read(tmp_path, "prompt;answer\na;1.250\n", "answer").columns["answer"] == ["1.250"]

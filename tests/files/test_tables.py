@@ -1,10 +1,17 @@
 import codecs
 import csv
+import datetime
+import gzip
 import io
 import json
 import random
+import zipfile
+from decimal import Decimal
 
+import openpyxl
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from jaxinterp import InputError
 from jaxinterp.files import tables
@@ -24,6 +31,31 @@ def table(delimiter=",", header=COLUMNS, rows=ROWS, **options):
 
 def json_lines(keys=COLUMNS):
     return "".join(json.dumps(dict(zip(keys, row, strict=True))) + "\n" for row in ROWS)
+
+
+def json_array(**options):
+    return json.dumps([dict(zip(COLUMNS, row, strict=True)) for row in ROWS], **options)
+
+
+def workbook(*sheets, number_format=None, hidden=()):
+    """An xlsx file. `number_format` is that of the last cell of each sheet."""
+    book, buffer = openpyxl.Workbook(), io.BytesIO()
+    book.remove(book.active)
+    for index, rows in enumerate(sheets):
+        sheet = book.create_sheet(f"S{index}")
+        sheet.sheet_state = "hidden" if index in hidden else "visible"
+        for row in rows:
+            sheet.append(row)
+        if number_format:
+            sheet.cell(sheet.max_row, sheet.max_column).number_format = number_format
+    book.save(buffer)
+    return buffer.getvalue()
+
+
+def parquet_file(prompt, source_answer, **others):
+    columns, buffer = {"prompt": prompt, "source_answer": source_answer} | others, io.BytesIO()
+    parquet.write_table(pa.table(columns), buffer)
+    return buffer.getvalue()
 
 
 @pytest.fixture
@@ -68,6 +100,130 @@ def test_every_form_reads_like_the_clean_file(read, form):
     assert read(FORMS[form]) == ROWS
 
 
+FILES = {
+    "indented.json": json_array(indent=4),
+    "array.txt": json_array(),
+    "from windows.json": json_array(indent=1).replace("\n", "\r\n").encode("utf-16"),
+    "a.csv.gz": gzip.compress(table().encode("utf-8-sig")),
+    "a.jsonl.gz": gzip.compress(json_lines().encode()),
+    "A.JSON.GZ": gzip.compress(json_array().encode()),
+    "a.parquet": parquet_file(*zip(*ROWS, strict=True), image=[b"\x89"] * 3),
+    "a.parquet.gzip": parquet_file(*zip(*ROWS, strict=True)),
+    "a.xlsx": workbook([COLUMNS, *ROWS]),
+    "a title and notes.xlsx": workbook(
+        [["Notes"]],
+        [],
+        [["My prompts"], [], [None, "Prompt", "Source answer"], []]
+        + [[None, *row, datetime.date(2020, 1, 2)] for row in ROWS],
+    ),
+    "an old sheet.xlsx": workbook([COLUMNS, ["a", "b"]], [COLUMNS, *ROWS], hidden=[0]),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_reads_like_the_csv_file(read, name):
+    assert read(FILES[name], name) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [(7, "7"), (7.0, "7"), (0.1 + 0.2, "0.3"), (1e-7, "0.0000001"), (10**14, "100000000000000")],
+)
+def test_a_workbooks_number_is_the_digits_that_were_typed(read, value, text):
+    assert read(workbook([COLUMNS, ["a", value]]), "a.xlsx") == [["a", text]]
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "message", "by_value"),
+    [
+        (7, "000", "number 7, shown in the format '000'", "7"),
+        (1250.5, "#,##0.00", "number 1250.5", "1250.5"),
+        (0.5, "0%", "number 0.5", None),
+        (datetime.date(2024, 1, 2), "d-mmm", "date or time 2024-01-02", None),
+        (datetime.time(3, 4), None, "date or time 03:04", None),
+        (True, None, "truth value True", None),
+        ("#NAME?", None, "error #NAME", None),
+        ("=-5+3", None, "formula =-5", None),
+        (12345678901234567, None, "rounded number", None),
+    ],
+)
+def test_a_cell_that_a_spreadsheet_respelt_is_refused(
+    tmp_path, value, number_format, message, by_value
+):
+    path = tmp_path / "a.xlsx"
+    path.write_bytes(workbook([COLUMNS, ["a", value]], number_format=number_format))
+    with pytest.raises(InputError, match=f"sheet 'S0', row 2: source_answer is the {message}"):
+        read_rows(path, COLUMNS)
+    if by_value:
+        assert read_rows(path, COLUMNS, by_value=bool)[0].cell("source_answer") == by_value
+    else:
+        with pytest.raises(InputError, match=message):
+            read_rows(path, COLUMNS, by_value=bool)
+
+
+def test_a_workbook_that_understates_its_size_loses_no_row(read):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(FILES["a.xlsx"])) as old, zipfile.ZipFile(buffer, "w") as new:
+        assert b'"A1:B4"' in old.read("xl/worksheets/sheet1.xml")
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b'"A1:B4"', b'"A1:B2"'))
+    assert read(buffer.getvalue(), "a.xlsx") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"),
+    [
+        (pa.array([2**60 + 1]), str(2**60 + 1)),
+        (pa.array([0.1], pa.float32()), "0.1"),
+        (pa.array([2.0]), "2"),
+        (pa.array([Decimal("1.50")]), "1.50"),
+        (pa.array(["007"]).dictionary_encode(), "007"),
+        (pa.array([[1, 2]]), [1, 2]),
+    ],
+)
+def test_parquet_numbers_keep_their_value(read, column, cell):
+    assert read(parquet_file(["a"], column), "a.parquet") == [["a", cell]]
+
+
+def test_messages_keep_their_keys_and_numbers_in_json_and_parquet(read):
+    call = {"role": "assistant", "content": "b", "tool_calls": [{"arguments": {"n": 3}}]}
+    messages = [{"role": "user", "content": "a"}, call]
+    assert read(parquet_file([messages], ["c"]), "a.parquet") == [[messages, "c"]]
+    assert read(json.dumps({"prompt": messages, "source_answer": "c"})) == [[messages, "c"]]
+
+
+BAD_FILES = {
+    "json, item 2: There is no 'prompt'": json_array().replace('"one\\ntwo"', "null"),
+    "json, item 1: The file must be one array of objects": '["a", "b"]',
+    "json, line 5: Expecting ','": json_array(indent=0).replace("},", "}").replace("}\n", "}"),
+    "json, the array: The key 'prompt' has two": json_array().replace("source_answer", "prompt"),
+    "json has no rows": "[]",
+    "gz is not a whole gzip file": FILES["a.csv.gz"][:-9],
+    "csv.gz is not a whole gzip file": table(),
+    "parquet, row 2: There is no 'source_answer'": parquet_file(["a", "b"], [1.0, float("nan")]),
+    "parquet, row 1: source_answer must be text": parquet_file(["a"], [datetime.date.min]),
+    "parquet, row 1: prompt must be text": parquet_file([[-1]], ["a"]),
+    "parquet as Parquet": FILES["a.parquet"][:-9],
+    "xlsx is not an xlsx workbook": table(),
+    "xlsx has such a table on each of": workbook([COLUMNS, *ROWS], [COLUMNS, *ROWS]),
+    "xlsx, sheet 'S0', row 3: There is no 'source_answer'": workbook([COLUMNS, ROWS[0], ["a"]]),
+    "xlsx, line 1: There is no column 'prompt'": workbook([]),
+}
+
+
+@pytest.mark.parametrize("message", BAD_FILES)
+def test_a_bad_file_of_another_format_is_refused_by_row(read, message):
+    with pytest.raises(InputError, match=message):
+        read(BAD_FILES[message], "a." + message.split()[0].rstrip(","))
+
+
+def test_the_size_limit_counts_unpacked_bytes(read, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_BYTES", 1000)
+    with pytest.raises(InputError, match="larger than the limit"):
+        read(gzip.compress(b"a" * 1001), "a.csv.gz")
+
+
 def test_windows_1252_is_read_with_a_warning(read):
     with pytest.warns(UserWarning, match="read as Windows-1252"):
         assert read(table().encode("cp1252")) == ROWS
@@ -86,9 +242,16 @@ def test_a_long_cell_is_read_and_the_csv_module_keeps_its_own_limit(read):
     assert csv.field_size_limit() == limit
 
 
-def test_a_space_after_every_comma_is_kept_with_a_warning(read):
-    with pytest.warns(UserWarning, match="line 2: the space"):
-        assert read("prompt, source_answer\na, b\n") == [["a", " b"]]
+@pytest.mark.parametrize("row", ["a, b", '"a,c", b', "a , b"])
+def test_a_space_that_could_belong_to_the_delimiter_or_the_cell_is_refused(read, row):
+    with pytest.raises(InputError, match=r"line 3: .* in a file with a space after each ','"):
+        read(f'prompt, source_answer\n"x", " y"\n{row}\n')
+
+
+def test_a_space_is_kept_where_it_can_only_belong_to_the_cell(read):
+    assert read("prompt,source_answer\na, b\n") == [["a", " b"]]
+    assert read('prompt, source_answer\n"a, c", " b"\n') == [["a, c", " b"]]
+    assert read("prompt, n, source_answer\na,1, b\n") == [["a", " b"]]
 
 
 @pytest.mark.parametrize("form", [table, json_lines])
@@ -134,10 +297,10 @@ BAD = {
     "is not text": b"\x1f\x8b\x81",
     "line 2 holds a zero byte": "prompt,source_answer\na\0,b\n",
     "UTF-16 with no byte-order mark": table().encode("utf-16-le"),
-    "is a workbook": b"PK\x03\x04\x14\x00\x06\x00",
+    "must end in .gz, .parquet or .xlsx": b"PK\x03\x04\x14\x00\x06\x00",
     "line 2: There are more than the limit of 1,000": "prompt,source_answer\na" + "," * 2000,
     "line 3: Expecting": GOOD + "\n" + GOOD[:-2],
-    "line 2: Each line must be one JSON object": GOOD + "[1]",
+    "line 2: The file must be one array": GOOD + "[1]",
     "line 2: There is no 'prompt'": GOOD + GOOD.replace('"a"', "null"),
     "line 1: prompt must be text": GOOD.replace('"a"', "true"),
     "line 1: prompt holds half": GOOD.replace('"a"', r'"\ud83d"'),
