@@ -56,9 +56,9 @@ CLASSES = (
     Coverage("Intersection", "parts"),
     Coverage("Complement", "part"),
     Coverage("Metric", "name answers fn"),
-    Coverage("Prompts", "items bos positions", {"spans": {}}),
-    Coverage("Batch", "tokens positions branch width names bos", {"spans": {}}),
-    Coverage("Finished", "tokens positions branch width names bos spans prompts"),
+    Coverage("Prompts", "items bos positions", {"spans": {}}, ignored="labels _templated"),
+    Coverage("Batch", "tokens positions branch width names bos", {"spans": {}}, ignored="labels"),
+    Coverage("Finished", "tokens positions branch width names bos spans prompts", ignored="labels"),
     # Other values that users hold
     Coverage("Circuit", "heads mlps neurons", {"features": ()}),
     Coverage("EdgeCircuit", "edges scores"),
