@@ -14,6 +14,7 @@ import numpy as np
 from jaxinterp import metrics
 from jaxinterp.arrays import NamedArray, named
 from jaxinterp.errors import InputError, suggest
+from jaxinterp.files.text import report_hidden
 from jaxinterp.interventions.prompts import Prompts
 from jaxinterp.model import Model
 
@@ -220,6 +221,7 @@ def _texts(given: Iterable[str], what: str) -> list[str]:
     for text in texts:
         if not isinstance(text, str) or not text or text != text.strip():
             raise InputError(f"{what} holds {text!r:.200}. Give text with no space at either end.")
+    report_hidden("".join(texts), what)
     return [str(text) for text in texts]
 
 

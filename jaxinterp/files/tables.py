@@ -145,6 +145,8 @@ def _delimited_rows(path: Path, text: str, columns: _Columns) -> Iterator[Row]:
     lines = formats.delimited_lines(path, text.split("\n", above)[-1], delimiter, above + 1)
     width = max(index for index, cell in enumerate(lines[0][1]) if column_name(cell)) + 1
     for place, cells in lines[1:]:
+        if cells == ["```"]:
+            raise error_at(path, place, "This is a Markdown code fence, not a row. Delete it.")
         if any(_texts(cells[width:])):
             problem = f"There are {len(cells)} cells under a header of {width}."
             raise error_at(path, place, f"{problem} Put text with {delimiter!r} in double quotes.")

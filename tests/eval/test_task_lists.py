@@ -4,6 +4,7 @@ import pytest
 
 from jaxinterp import InputError
 from jaxinterp.eval import Task, arithmetic, read_tasks
+from jaxinterp.tasks import _templates
 
 
 @pytest.mark.parametrize("options", [{"max_result": 520}, {"max_operand": 10**12}])
@@ -75,6 +76,8 @@ def read_answers(tmp_path, delimiter, answers):
         (";", ["0,5", "2.5"], "line 3: 2.5 is unclear"),
         ("\t", ["1.250", "2,5"], "line 3: 2,5 could be one number or a list"),
         ("\t", ["1.250", "1.234,5"], "line 3: 1.234,5 could be"),
+        ("\t", ["1 234,5"], "line 2: 1234,5 could be"),
+        (",", ["1.23457E+11"], "line 2: .* shortens a long number"),
         ("|", ["1234,567"], "line 2: 1234,567 could be"),
         (",", ["$3,75"], "line 2: 3,75 could be"),
     ],
@@ -86,8 +89,8 @@ def test_a_number_that_has_two_readings_is_refused(tmp_path, delimiter, answers,
 
 @pytest.mark.filterwarnings("error")
 def test_one_clear_decimal_comma_settles_a_file_with_semicolons(tmp_path):
-    written = ["1,125", "-0,5", "1.234,5", "7", "2/3", "2,5 m", "1,5e3", "(1,2)"]
-    expected = ["1.125", "-0.5", "1234.5", "7", "2/3", "2.5 m", "1.5e3", "(1,2)"]
+    written = ["1,125", "-0,5", "1.234,5", "7", "2/3", "2,5 m", "1,5e3", "(1,2)", "1 234,5"]
+    expected = ["1.125", "-0.5", "1234.5", "7", "2/3", "2.5 m", "1.5e3", "(1,2)", "1234.5"]
     assert read_answers(tmp_path, ";", written) == expected
 
 
@@ -124,3 +127,5 @@ def test_a_no_break_space_in_a_template_is_kept_and_reported_as_in_a_prompt(tmp_
     with pytest.warns(UserWarning, match="template holds a no-break space"):
         [task] = arithmetic("+", count=1, max_operand=0, template="{op1}\xa0+{op2}")
     assert task.prompt == "0\xa0+0"
+    with pytest.warns(UserWarning, match="templates holds a no-break space"):
+        _templates(["When\xa0then {A} and {B} left, {C} gave it to"])

@@ -285,6 +285,7 @@ def test_random_tables_written_by_the_csv_module_come_back(read):
 
 GOOD = '{"prompt": "a", "source_answer": "b"}\n'
 BAD = {
+    "line 7: This is a Markdown code fence": "```csv\n" + table() + "```\n",
     "line 6: There are 3 cells": table() + "a,b,c\n",
     "line 6: There is no 'source_answer'": table() + "a\n",
     "line 2: A quoted cell is not closed": 'prompt,source_answer\n"a,b\nc,"d"\n',
