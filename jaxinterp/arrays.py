@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 import treescope
 from penzai.core import named_axes
 
@@ -97,3 +98,16 @@ def _for_notebook(array: named_axes.NamedArrayBase, **_: object) -> dict[str, st
 # On penzai's class, so that the result of any arithmetic on a recording has its picture too. It is
 # not `_repr_html_`, which treescope would call for every `repr`.
 named_axes.NamedArrayBase._repr_mimebundle_ = _for_notebook
+
+
+def _as_numpy(array: named_axes.NamedArrayBase, *args: Any, **options: Any) -> np.ndarray:
+    """Without this, NumPy holds a NamedArray as one object, whose `argmax` is always 0."""
+    if array.named_shape:
+        axes = ", ".join(repr(str(axis)) for axis in array.named_shape)
+        raise TypeError(f"A NamedArray's axes have no order. Give them one: array.unwrap({axes}).")
+    return np.array(array.unwrap(), *args, **options)
+
+
+named_axes.NamedArrayBase.__array__ = _as_numpy
+# So that `np.float32(2) * array` is left to the NamedArray.
+named_axes.NamedArrayBase.__array_priority__ = 100

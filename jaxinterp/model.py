@@ -83,7 +83,8 @@ class Model(nnx.Module):
                     f"Call the model on token ids [prompt, position], not {token_ids!r:.80}. "
                     "For text or prompts of unequal length, use model.run."
                 )
-            codec(self).batch(rows.tolist())
+            if (codec(self).batch(rows.tolist()).lengths < rows.shape[1]).any():
+                raise InputError("These token ids are padded. Use model.run, which allows for it.")
         tokens = jnp.asarray(token_ids)
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise InputError(f"Token ids are integers [prompt, position], not {tokens.aval}.")
@@ -168,7 +169,8 @@ class Model(nnx.Module):
         It is greedy, or sampled from `seed` if `temperature` is above 0: among the `top_k`
         likeliest tokens, and the fewest of those whose probabilities reach `top_p`. It ends before
         an end-of-text token or a `stop` string. An edit with no position reaches the new tokens
-        too, except `patch` and `mean`.
+        too. Source and reference prompts have no values for those, so give such an edit a position,
+        or `position="prompt"`.
 
         With `record`, it gives `texts, values`: what `Model.record` finds in the finished texts
         under the edits. Positions are the prompt's, and "generated" is the new tokens, the first at
@@ -282,9 +284,9 @@ class Model(nnx.Module):
             return {site: self._presented(values, labelled) for site, values in found.items()}
         return with_labels(found, codec(self)) if labelled else found
 
-    def _chat_texts(self, conversations: Any) -> list[str]:
+    def _chat_texts(self, conversations: Any, options: Mapping[str, Any]) -> list[str]:
         """What `Prompts.chat` is made of."""
-        return chat_texts(self.tokenizer, conversations, self.name)
+        return chat_texts(self.tokenizer, conversations, self.name, options)
 
 
 def load(

@@ -130,3 +130,42 @@ def test_the_steering_recipe_agrees_with_a_plain_loop(model, tmp_path, monkeypat
         assert old in code
         code = code.replace(old, new)
     check_recipe(code, 1, 2)
+
+
+def with_template(template):
+    model = ji.load("embedded")
+    model.tokenizer.chat_template = template
+    return model
+
+
+def test_plain_text_beside_chat_prompts_keeps_its_bos(model):
+    edit = ji.patch(ji.at("resid_post", layer=3, position=-1), "41+34=")
+    for prompts in (
+        ji.Prompts.chat(model, said("12+34")),
+        ji.Prompts.chat(model, said("12+34"))[0],
+    ):
+        log_prob = ji.measure(model, prompts, edit, metric=ji.metrics.log_prob("75")).item()
+        assert log_prob == pytest.approx(-0.001, abs=1e-3)
+
+
+def test_a_message_that_the_template_drops_is_refused(model):
+    with pytest.raises(ji.InputError, match="drops message 1 of conversation 0.*'tool'"):
+        ji.Prompts.chat(model, [*said("12+34"), {"role": "tool", "content": "12"}])
+
+
+def test_content_may_be_a_list_of_text_parts(model):
+    parts = [{"type": "text", "text": "12+"}, {"type": "text", "text": "34"}]
+    assert ji.Prompts.chat(model, said(parts)).items == ["<s>12+34="]
+    with pytest.raises(ji.InputError, match="no text"):
+        ji.Prompts.chat(model, said([*parts, {"type": "image"}]))
+
+
+def test_a_template_gets_a_fixed_date_and_its_options():
+    model = with_template(
+        "{{ strftime_now('%Y-%m-%d') }} {{ messages[0].content }}"
+        "{% if enable_thinking is false %}={% endif %}"
+    )
+    assert ji.Prompts.chat(model, said("1")).items == ["2024-07-26 1"]
+    assert ji.Prompts.chat(model, said("1"), enable_thinking=False).items == ["2024-07-26 1="]
+    with pytest.raises(ji.InputError, match="no option 'enable_thinkin'"):
+        ji.Prompts.chat(model, said("1"), enable_thinkin=False)

@@ -1,7 +1,5 @@
 """Sampling's cut-offs, and what is recorded while generating."""
 
-import warnings
-
 import numpy as np
 import pytest
 import tiny
@@ -126,17 +124,15 @@ def test_a_stop_string_is_not_recorded(stop, tokens):
     assert "".join(values.token.values[0]) == text and values.count() == tokens
 
 
-def test_a_mean_that_misses_the_reply_warns_and_its_advice_works():
+def test_a_mean_that_misses_the_reply_is_refused_and_its_advice_works():
     model, where = tiny.load("llama"), ji.at("mlp_out", layer=1)
-    with pytest.warns(UserWarning, match="prompt alone.*position='generated'") as caught:
-        alone = model.generate(PROMPTS, ji.mean(where, PROMPTS), max_tokens=5)
-    assert caught[0].filename == __file__
-    later, last = (ji.at("mlp_out", layer=1, position=p) for p in ("generated", -1))
-    in_prompt = ji.mean(where & ~ji.at("mlp_out", position="generated"), PROMPTS)
-    with warnings.catch_warnings(action="error"):
-        assert model.generate(PROMPTS, in_prompt, max_tokens=5) == alone
-        edit = ji.mean(later, model.record_mean(PROMPTS, last))
-        _, values = model.generate(PROMPTS, edit, max_tokens=5, record=later)
+    with pytest.raises(ji.InputError, match="position='prompt'.*position='generated'"):
+        model.generate(PROMPTS, ji.mean(where, PROMPTS), max_tokens=5)
+    later, last, own = (ji.at("mlp_out", layer=1, position=p) for p in ("generated", -1, "prompt"))
+    alone = model.generate(PROMPTS, ji.mean(own, PROMPTS), max_tokens=5)
+    assert model.generate(PROMPTS, ji.mean(where & ~later, PROMPTS), max_tokens=5) == alone
+    edit = ji.mean(later, model.record_mean(PROMPTS, last))
+    _, values = model.generate(PROMPTS, edit, max_tokens=5, record=later)
     expected = np.mean([Plain(model).cache(prompt)["mlp_out", 1][-1] for prompt in PROMPTS], 0)
     assert abs(values.unwrap("prompt", "position", "embed") - expected).max() < 1e-4
 

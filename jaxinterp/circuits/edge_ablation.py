@@ -86,7 +86,7 @@ def run_circuits(
             found = job.gather(scorer.batch.lengths, pairs.need, scored)
     baseline, values = np.split(found.T.astype(wide(network.dtype)), [1])
     report_not_finite(values, True, scorer.name)
-    coords = {"prompt": np.arange(len(found)), "baseline": ("prompt", baseline[0])}
+    coords = {**scorer.batch.coordinates, "baseline": ("prompt", baseline[0])}
     return xr.DataArray(values, coords, ("k", "prompt"), scorer.name, {"metric": scorer.name})
 
 

@@ -75,7 +75,7 @@ def faithfulness(
             "model": ("prompt", swept["baseline"].values),
             "nothing": (("k", "prompt"), values[[cells[empty] for empty in empties]]),
         },
-        coords={"k": list(by_label), "prompt": swept["prompt"].values},
+        coords={"k": list(by_label), **swept["prompt"].drop_vars("baseline").coords},
         attrs={"metric": swept.attrs["metric"], "ablation": ablation},
     )
     means = result.astype("float64").mean("prompt", skipna=False)

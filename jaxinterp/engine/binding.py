@@ -2,8 +2,9 @@
 
 import warnings
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinterp.engine import costs, sources, steady, traced_ids
-from jaxinterp.engine.boxes import GENERATED_CODE, Mask, axis_sizes, full_axes, is_traced
+from jaxinterp.engine.boxes import Mask, axis_sizes, full_axes, is_traced
+from jaxinterp.engine.following import FollowingTokens, with_following
 from jaxinterp.engine.forward import Past
 from jaxinterp.engine.functions import UserFunction
+from jaxinterp.engine.labelled import without_labels
 from jaxinterp.engine.ops import Add, Apply, Noise, Op, Operand, Scale, Set
 from jaxinterp.engine.placing.table import given_table
 from jaxinterp.engine.placing.target import Target
@@ -39,7 +42,7 @@ class Bound:
     region: Region
     batch: Batch
     rows: np.ndarray  # each prompt's index among all that the edit was bound to
-    generated: frozenset[str] = frozenset()  # the sites where it names the generated tokens
+    followed: frozenset[str] = frozenset()  # the sites where it selects tokens after the prompt
     tables: dict[str, Table] = field(default_factory=dict)
     weights: dict[str, Table] = field(default_factory=dict)
     bases: dict[str, jax.Array] = field(default_factory=dict)
@@ -59,8 +62,6 @@ class Bound:
 
     def needs_readings(self, site: str) -> bool:
         """Whether a token's value depends on how it is named, and not only on which it is."""
-        if site in self.generated and self.edit.kind in ("patch", "mean"):
-            return True
         weights = self.weights[site].entries if site in self.weights else None
         if weights is not None and len(weights) > 1:
             return True
@@ -74,11 +75,11 @@ class Bound:
 
     def reaches_following(self, site: str) -> bool:
         """Whether it has anything to give the tokens that follow the prompt."""
-        is_asked = site in self.generated or self.edit.kind not in ("patch", "mean")
-        if not is_asked or self.other is not None:
+        if site in self.weights and self.weights[site].entries is not None:
             return False
-        tables = (given[site] for given in (self.tables, self.weights) if site in given)
-        return all(table.entries is None for table in tables)
+        if site in self.sources or site in self.references:
+            return site in self.followed
+        return site not in self.tables or self.tables[site].entries is None
 
     def changes(self, site: str) -> np.ndarray:
         """[prompt, width + 1]: the columns where this edit, were it alone, could change a value."""
@@ -97,12 +98,12 @@ class Bound:
 
     def take(self, rows: np.ndarray, shared: tuple[int, Past] | None = None) -> "Bound":
         """This edit for some rows, with its values. For `shared`, see `recording.read`."""
-        if self.edit.kind == "patch" and self.other is not None:
+        if self.other is None:
+            tables = {site: table.take(rows) for site, table in self.tables.items()}
+        elif self.edit.kind == "patch":
             tables = self._source_tables(self.other.take(rows), rows, shared)
         else:
-            if self.other is not None and not self.tables:
-                self.tables = self._mean_tables(self.other)
-            tables = {site: table.take(rows) for site, table in self.tables.items()}
+            tables = self._mean_tables(self.other, rows)
         return replace(
             self,
             batch=self.batch.take(rows),
@@ -119,8 +120,6 @@ class Bound:
         in_prompt = (slots.columns < batch.width).reshape(1, -1, *[1] * (mask.ndim - 2))
         if not self.reaches_following(site):
             mask = mask & in_prompt
-        elif self.edit.kind in ("patch", "mean"):
-            mask = mask & (in_prompt | (readings == GENERATED_CODE))
         if self.edit.kind == "apply":
             reaches_following = bool(self.region.columns(site)[:, -1].any())
             valid = batch.valid[:, slots.columns]
@@ -142,9 +141,10 @@ class Bound:
         """The values that a patch holds for one prompt of so many tokens."""
         if self.edit.kind != "patch":
             return 0
+        following = self.batch.columns - self.batch.width if self.followed else 0
         return sum(
             len(self.region.stages[site])
-            * min(int(self.region.columns(site).sum(1).max()), length)
+            * min(int(self.region.columns(site).sum(1).max()) + following, length)
             * costs.point_bytes(self.network, [site], length)
             for site in self.sites
         )
@@ -174,34 +174,53 @@ class Bound:
     def _source_tables(
         self, source: Batch, rows: np.ndarray, shared: tuple[int, Past] | None
     ) -> dict[str, Table]:
-        requests, entries = {}, {}
+        columns, entries = {}, {}
         for site, pairing in self.sources.items():
-            columns, met = pairing.packed(0 if shared is None else shared[0])
-            requests[site] = Request(self.region.stages[site], _filled(columns[rows]))
-            entries[site] = met[:, rows]
-        found = read(self.network, source, None, requests, shared)
-        return self._tables(found, requests, entries, source)
+            needed, met = pairing.packed(0 if shared is None else shared[0])
+            columns[site], entries[site] = needed[rows], met[:, rows]
+        following = FollowingTokens.for_sources(self.batch.take(rows)) if self.followed else None
+        run = partial(read, shared=shared)
+        return self._located(self._read_tables(run, source, columns, entries, following), following)
 
-    def _mean_tables(self, reference: Batch) -> dict[str, Table]:
-        requests = {
-            site: Request(self.region.stages[site], _filled(pairing.columns))
-            for site, pairing in self.references.items()
-        }
-        found = read_all(self.network, reference, None, requests, average=True)
-        entries = {site: pairing.entries for site, pairing in self.references.items()}
-        return self._tables(found, requests, entries, reference)
+    def _mean_tables(self, reference: Batch, rows: np.ndarray) -> dict[str, Table]:
+        following = FollowingTokens.for_references(self.batch) if self.followed else None
+        if not self.tables:  # the means serve every chunk of prompts, so they are kept
+            columns = {site: pairing.columns for site, pairing in self.references.items()}
+            entries = {site: pairing.entries for site, pairing in self.references.items()}
+            run = partial(read_all, average=True)
+            self.tables = self._read_tables(run, reference, columns, entries, following)
+        tables = self._located(self.tables, following)
+        return {site: table.take(rows) for site, table in tables.items()}
 
-    def _tables(
-        self, found: Found, requests: dict[str, Request], entries: dict[str, Meetings], other: Batch
+    def _read_tables(
+        self,
+        run: Callable[..., Found],
+        other: Batch,
+        columns: dict[str, np.ndarray],
+        entries: dict[str, Meetings],
+        following: FollowingTokens | None,
     ) -> dict[str, Table]:
-        tables = {}
+        """Run the source or reference prompts, and keep each site's values at its `columns`."""
+        requests = {s: Request(self.region.stages[s], _filled(columns[s])) for s in columns}
+        if following is not None:
+            other = following.after(other)
+            requests = {site: with_following(each, other) for site, each in requests.items()}
+        activations, tables = run(self.network, other, None, requests), {}
         for site, request in requests.items():
-            values = {stage: found[site, stage] for stage in request.stages}
-            if site == "scores":
-                for stage, scores in values.items():
-                    values[stage] = hide_unseen(self.network, other, request, stage, scores)
+            values = {stage: activations[site, stage] for stage in request.stages}
+            for stage in request.stages:
+                if site == "scores":
+                    values[stage] = hide_unseen(self.network, other, request, stage, values[stage])
+                if following is not None:
+                    values[stage] = following.with_own_keys(site, values[stage])
             tables[site] = Table(values, entries[site], other.width - self.batch.width)
         return tables
+
+    @staticmethod
+    def _located(tables: dict[str, Table], following: FollowingTokens | None) -> dict[str, Table]:
+        if following is None:
+            return tables
+        return {site: following.locate_in(table) for site, table in tables.items()}
 
 
 @dataclass(frozen=True)
@@ -259,12 +278,24 @@ def select(network: Network, batch: Batch, edit: Edit) -> Bound:
 
 
 def supply(
-    selected: Bound, codec: Codec, applied: Sequence[Region], uses: Mapping[str, Uses]
+    selected: Bound,
+    codec: Codec,
+    applied: Sequence[Region],
+    uses: Mapping[str, Uses],
+    prompt_only: bool = False,
 ) -> Bound:
-    """The edit with values for the parts of it that are `applied`, whose readings are `uses`."""
+    """Work out where each edited token's new value comes from: a source, a mean or an array.
+
+    `applied` has the parts of the selection that are ever edited, and `uses` how they name their
+    tokens. With `prompt_only`, no token that follows the prompt is edited.
+    """
     network, edit, region, batch = selected.network, selected.edit, selected.region, selected.batch
+    edit = replace(edit, value=without_labels(edit.value, codec))
     generated = {site for part in applied for site in part.sites if part.names_generated(site)}
-    bound = Bound(network, edit, region, batch, selected.rows, frozenset(generated))
+    followed = {site for part in applied for site in part.sites if part.columns(site)[:, -1].any()}
+    if prompt_only or batch.columns == batch.width:
+        followed = set()
+    bound = Bound(network, edit, region, batch, selected.rows, frozenset(followed))
     given = None if edit.given is None else edit.given.item
     if edit.kind in ("patch", "mean") and given is not None:
         if edit.kind == "patch" and is_traced(given) and steady.is_steady():
@@ -272,11 +303,16 @@ def supply(
         else:
             other = codec.beside(batch, given)
         bound.other = sources.paired(batch, other) if edit.kind == "patch" else other
+        if followed:
+            answer_length = int(batch.positions[0].max() + 1 - batch.lengths[0])
+            codec.check_context(int(other.lengths.argmax()), other.width, answer_length)
     for site in bound.sites:
         what = f"The values of {edit!r:.200}"
         whole_vectors = edit.kind == "patch" and edit.subspace is not None
         parts = [part for part in applied if site in part.sites]
-        target = Target(edit.kind, site, region, parts, uses[site], codec, what, whole_vectors)
+        target = Target(
+            edit.kind, site, region, parts, uses[site], codec, what, whole_vectors, site in followed
+        )
         if bound.other is not None:
             sources.require_same_keys(batch, bound.other, target.keys, edit.kind == "mean")
         if edit.kind == "apply":
@@ -295,13 +331,21 @@ def supply(
             what = f"The weights of {edit!r:.200}"
             as_factors = replace(target, kind="scale", what=what, whole_vectors=False)
             bound.weights[site] = given_table(edit.weight, as_factors)
-        if site in generated and not bound.reaches_following(site):
-            raise InputError(
-                f"{edit!r:.200} has a value for each token of a prompt, and none for the generated "
-                "tokens. Give those an edit of their own, with values that have no position axis, "
-                "such as a recording at position=-1."
-            )
+        is_replaced = edit.kind in ("patch", "mean") and site in followed and bound.other is None
+        is_named = site in generated and (bound.other is None or site in followed)
+        if (is_replaced or is_named) and not bound.reaches_following(site):
+            raise no_values_for_following(edit)
     return bound
+
+
+def no_values_for_following(edit: Edit) -> InputError:
+    return InputError(
+        f"{edit!r:.200} selects the tokens that follow the prompt (generated ones, or an answer's "
+        "later ones), but has values only for the prompt's own. To edit the prompt alone, select "
+        "position='prompt'. To edit the rest too, add an edit at position='generated' with values "
+        "that have no position axis, such as a recording at position=-1. For an answer's tokens, "
+        "source or reference prompts do too."
+    )
 
 
 def slot_mask(region: Region, site: str, stage: int, slots: Slots, with_readings: bool) -> Mask:

@@ -1,8 +1,7 @@
 """One `at(...)` checked against a model and a batch, as factors whose conjunction it selects."""
 
 import enum
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxinterp.arrays import sizes, spread
+from jaxinterp.arrays import former_origins, sizes, spread
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.interventions import sites
 from jaxinterp.interventions.prompts import Batch
@@ -33,7 +32,6 @@ class Counted(enum.Enum):
 # How a selection names a token, which decides where that token is found in another prompt: by
 # counting, or by the name of a position or span. No other prompt has the GENERATED tokens.
 Reading: TypeAlias = Counted | str
-GENERATED_CODE = 1  # in `Region.first_readings`, which numbers the `readings` from 1
 
 
 def readings(batch: Batch) -> list[Reading]:
@@ -106,15 +104,9 @@ def resolve(at: At, spec: Spec, batch: Batch) -> Box:
             box.factors.append(flags.reshape([-1 if other == axis else 1 for other in order]))
     layers = present_stages(spec, at.site)
     if "layer" in box.indices and at.site in outline(spec).attached:
-        check = partial(_check_attached, at.site, layers)
-        if is_traced(box.indices["layer"]):
-            jax.debug.callback(check, box.indices["layer"])
-        else:
-            check(box.indices["layer"])
+        _run_check(partial(_check_attached, at.site, layers), box.indices["layer"])
     if at.mask is not None:
-        box.factors.append(_spread_mask(at, size, layers))
-        if "position" in sizes(at.mask) and not is_traced(box.factors[-1]):
-            _warn_of_padding(at, box.factors[-1], batch)
+        box.factors.append(_spread_mask(at, size, layers, batch))
     return box
 
 
@@ -146,6 +138,14 @@ def named_tokens(
             prompts, tokens = np.nonzero(rows[:, None] & (columns >= 0))
             found[reading][prompts, columns[prompts, tokens]] = True
     return found
+
+
+def _run_check(check: Callable[[Any], None], value: Any) -> None:
+    """Check a value now, or if it is traced, once it is known."""
+    if is_traced(value):
+        jax.debug.callback(check, value)
+    else:
+        check(value)
 
 
 def _absent(spec: Spec, site: str) -> InputError:
@@ -186,7 +186,7 @@ def _check_range(site: str, axis: str, size: int, given: Any) -> None:
             )
 
 
-def _spread_mask(at: At, size: dict[str, int], layers: Sequence[int]) -> Mask:
+def _spread_mask(at: At, size: dict[str, int], layers: Sequence[int], batch: Batch) -> Mask:
     """Along `layer`, a mask covers the model's layers, or just those that have the site."""
     order, have = full_axes(at.site), sizes(at.mask)
     is_packed = have.get("layer") == len(layers) < size["layer"]
@@ -200,18 +200,36 @@ def _spread_mask(at: At, size: dict[str, int], layers: Sequence[int]) -> Mask:
     xp = jnp if is_traced(mask) else np
     if is_packed:
         mask = xp.asarray(mask)[np.searchsorted(layers[:-1], np.arange(size["layer"]))]
+    for axis in sites.TOKEN_AXES:
+        if axis in have and axis not in former_origins(at.mask) and not batch.is_of_one_length:
+            mask = _lined_up(at, mask, order.index(axis), batch)
     padding = [(0, int(axis in sites.TOKEN_AXES and axis in have)) for axis in order]
     return xp.pad(xp.asarray(mask), padding)
 
 
-def _warn_of_padding(at: At, mask: np.ndarray, batch: Batch) -> None:
-    marked = np.asarray(mask[:, :, :-1].any((0, *range(3, mask.ndim))))
-    only_padding = marked.any(1) & ~(marked & batch.valid[:, : batch.width]).any(1)
-    if only_padding.any():
-        row = int(only_padding.argmax())
-        warnings.warn(
-            f"The mask of {at!r} selects only padding in prompt {row}, which has "
-            f"{batch.lengths[row]} of the {batch.width} positions. A mask counts the padding on "
-            "the left. To count each prompt's own tokens, use position=.",
-            stacklevel=2,
+def _lined_up(at: At, mask: Mask, axis: int, batch: Batch) -> Mask:
+    """Lay one token axis of a hand-made mask over prompts that differ in length."""
+    others = [other for other in range(mask.ndim) if other not in (1, axis)]
+    positions = np.expand_dims(batch.positions[:, : batch.width], others)
+    xp = jnp if is_traced(mask) else np
+    from_start = xp.take_along_axis(xp.asarray(mask), positions.clip(0), axis) & (positions >= 0)
+    # Flags that fall outside a prompt show that the mask may count from its other end.
+    if "prompt" in sizes(at.mask):
+        strays, result = mask & (positions < 0), mask
+        strays = strays & (from_start != (mask & (positions >= 0))).any()
+    else:
+        beyond_end = np.flip(positions, axis) < 0
+        strays, result = mask & beyond_end, from_start
+    _run_check(partial(_refuse_strays, at, batch), strays)
+    return result
+
+
+def _refuse_strays(at: At, batch: Batch, strays: Mask) -> None:
+    if np.any(strays):
+        row = np.argwhere(strays)[0][1]
+        raise InputError(
+            f"The mask of {at!r} selects a token that prompt {row} lacks: it has "
+            f"{batch.lengths[row]} of the {batch.width} positions. Select tokens with position=, "
+            "which counts from either end. Or give the mask a `prompt` axis, pad each row on the "
+            "left, and make it False at the padding."
         )

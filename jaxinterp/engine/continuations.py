@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxinterp.arrays import NamedArray
 from jaxinterp.engine import generation, recording
-from jaxinterp.engine.binding import BoundEdits, bind_all
+from jaxinterp.engine.binding import bind_all, no_values_for_following
 from jaxinterp.engine.finished import Finished
 from jaxinterp.engine.regions import Region
 from jaxinterp.errors import InputError
@@ -75,8 +75,10 @@ def continue_prompts(
     codec.check_context(int(batch.lengths.argmax()), batch.width, following)
     extended = batch.followed_by(np.zeros((len(batch), following), np.int32))
     bound = bind_all(network, codec, extended, edits)
-    if max_tokens > 1:
-        _warn_of_means(bound)
+    for each in bound.edits:
+        # No source or reference prompt is followed by tokens that are yet to be chosen.
+        if each.other is not None and any(map(each.reaches_following, each.sites)):
+            raise no_values_for_following(each.edit)
     stages = {} if record is None else _stages_to_record(network, batch, record, max_tokens)
     ends = {*end_ids, getattr(codec.tokenizer, "eos_token_id", None)}
 
@@ -128,21 +130,3 @@ def _cutoff(options: Options, vocab: int) -> generation.Cutoff | None:
         )
         return None
     return generation.Cutoff(int(top_k), float(top_p))
-
-
-def _warn_of_means(edits: BoundEdits) -> None:
-    for bound in edits.edits:
-        missed = [
-            site
-            for site in bound.sites
-            if bound.region.columns(site)[:, -1].any() and not bound.reaches_following(site)
-        ]
-        if bound.edit.kind == "mean" and missed:
-            warnings.warn(
-                f"{bound.edit!r:.200} changes the prompt alone, since its values go position by "
-                "position. To reach the generated tokens, add the edit ji.mean(later, "
-                "model.record_mean(reference, last)), where `later` is this selection with "
-                "position='generated' and `last` is it with position=-1. To say that the prompt "
-                f"alone is meant, select `where & ~ji.at({missed[0]!r}, position='generated')`.",
-                stacklevel=_USERS_CALL,
-            )

@@ -3,16 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from jaxtyping import Bool, Int
 
-from jaxinterp.arrays import NamedArray, is_named, named, origin_of
+from jaxinterp.arrays import NamedArray, is_named, named, origin_of, recorded
 from jaxinterp.engine.boxes import full_axes
 from jaxinterp.engine.origins import INDEXED_AXES, Origin, coordinates, padding
 from jaxinterp.engine.recording import Request, selected_counts, selected_entries
+from jaxinterp.engine.regions import Region
 from jaxinterp.errors import InputError
 from jaxinterp.interventions import sites
+from jaxinterp.interventions.prompts import PROMPT_ROW
+from jaxinterp.interventions.selections import at
 from jaxinterp.loading.tokens import Codec
 
 NO_TOKEN = -1  # the id of padding, whose label is ""
@@ -62,16 +66,61 @@ def with_labels(values: NamedArray, codec: Codec) -> xr.DataArray:
     data = data.astype(np.float64 if data.dtype == np.float64 else np.float32)
     np.copyto(data, np.nan, where=~_recorded(origin))
 
-    coords: dict[str, Any] = {"token": (("prompt", "position"), _tokens(origin, codec))}
+    # A coordinate's encoding outlasts indexing and arithmetic, so `without_labels` finds it there.
+    tokens = xr.Variable(("prompt", "position"), _tokens(origin, codec), None, {"origin": origin})
+    coords: dict[str, Any] = {"token": tokens}
     for axis, size in zip(axes, data.shape, strict=True):
         if axis == "position":
             coords[axis] = origin.labels(axis) or np.arange(size)
         elif axis == "key_position":
             coords[axis], keys = _keys(origin)
             coords["key_token"] = ("prompt", axis), _tokens(origin, codec, keys)
-        elif axis in sites.axes(site) and not (axis == "prompt" and origin.averaged):
+        elif axis == "prompt":
+            coords |= {} if origin.averaged else origin.batch.coordinates
+        elif axis in sites.axes(site):
             coords[axis] = origin.indices(axis)
     return xr.DataArray(data, coords, axes, name=site).squeeze(dropped)
+
+
+def without_labels(values: Any, codec: Codec) -> Any:
+    """Turn labelled recordings, or parts of them, back into ones that an edit can place."""
+    if isinstance(values, dict):
+        return {site: without_labels(each, codec) for site, each in values.items()}
+    if not isinstance(values, xr.DataArray) or "token" not in values.coords:
+        return values
+    whole: Origin | None = values["token"].encoding.get("origin")
+    if whole is None or set(values.dims) <= {"embed", "head_dim"}:
+        return values
+    origin = _origin_of_part(whole, values)
+    if "prompt" in values.coords and "prompt" not in values.dims:
+        values = values.expand_dims("prompt")
+    fits = set(values.dims) == set(origin.axes)
+    if fits:
+        values = values.transpose(*origin.axes)
+        data = values.values
+        expected = with_labels(recorded(jnp.zeros(data.shape), origin.axes, origin), codec)
+        fits = bool((expected["token"].values == values["token"].values).all())
+    if not fits or (np.isnan(data) & expected.notnull().values).any():
+        raise InputError(
+            "This labelled recording has NaN in it, or was averaged, joined or reshaped, so its "
+            "values cannot be placed. Record just what is edited, or use Model.record_mean."
+        )
+    return recorded(jnp.where(np.isnan(data), 0, data), origin.axes, origin)
+
+
+def _origin_of_part(whole: Origin, part: xr.DataArray) -> Origin:
+    """What would have to be recorded to give the part of a recording that `.sel` has left."""
+    indices = {axis: part[axis].values.tolist() for axis in INDEXED_AXES if axis in part.coords}
+    every_position = whole.labels("position") or list(range(whole.batch.width))
+    if indices["position"] == every_position:
+        indices["position"] = list(whole.positions) or None
+    elif [indices["position"]] == every_position and whole.positions:
+        (indices["position"],) = whole.positions
+    batch = whole.batch
+    if "prompt" in part.coords:
+        batch = batch.take(np.ravel(part.coords.get(PROMPT_ROW, part["prompt"])))
+    region = Region(at(whole.site, **indices), whole.region.spec, batch)
+    return Origin(whole.site, region, whole.averaged)
 
 
 def token_labels(codec: Codec, ids: Int[np.ndarray, "*shape"]) -> np.ndarray:

@@ -122,6 +122,12 @@ def coordinates(values: NamedArray, layers: int | None = None) -> dict[str, list
     return found
 
 
+def prompt_coordinates(values: NamedArray) -> dict[str, Any]:
+    """The labels of a recording's prompts, if they came with an index."""
+    origin: Origin | None = former_origins(values).get("prompt")
+    return {} if origin is None or origin.batch.labels is None else origin.batch.coordinates
+
+
 def padding(values: NamedArray) -> Bool[np.ndarray, "prompt position"] | None:
     """Where recorded values stand for no token, if anywhere."""
     former = former_origins(values)

@@ -318,10 +318,15 @@ def _has_token(request: Request, site: str) -> np.ndarray:
 
 def _visible(network: Network, batch: Batch, request: Request, stage: int) -> np.ndarray:
     """[prompt, n, 1, key]: the keys that each requested query looks at."""
-    distance = request.columns[:, :, None] - np.arange(batch.width)
+    keys = batch.width if request.run_columns is None else request.run_columns.shape[1]
+    queries = np.take_along_axis(batch.positions, request.columns, 1)
+    distance = queries[:, :, None] - batch.positions[:, None, :keys]
     window = network.spec.attention[stage].window
-    near = distance < (batch.width if window is None else window)
-    return ((distance >= 0) & near & batch.valid[:, None, : batch.width])[:, :, None]
+    near = (distance >= 0) & (distance < (keys if window is None else window))
+    branch = batch.branch[:keys]
+    in_branch = (branch == 0) | (branch == batch.branch[request.columns][:, :, None])
+    real = (request.columns >= 0)[:, :, None] & batch.valid[:, None, :keys]
+    return (near & in_branch & real)[:, :, None]
 
 
 def _counts(network: Network, batch: Batch, request: Request, site: str, stage: int) -> Any:

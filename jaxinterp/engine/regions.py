@@ -29,7 +29,7 @@ from jaxinterp.engine.boxes import (
     stages,
 )
 from jaxinterp.errors import InputError
-from jaxinterp.interventions.prompts import Batch
+from jaxinterp.interventions.prompts import WHOLE_PROMPT, Batch
 from jaxinterp.interventions.selections import (
     At,
     Complement,
@@ -38,6 +38,7 @@ from jaxinterp.interventions.selections import (
     Selection,
     Union,
     with_hooks_before_norm,
+    with_prompt_spelled_out,
 )
 from jaxinterp.interventions.sites import UNIT_AXES
 from jaxinterp.nn.outline import outline
@@ -59,6 +60,8 @@ class Region:
     def __init__(self, selection: Selection, spec: Spec, batch: Batch) -> None:
         if "q_unnormed" in outline(spec).sites:
             selection = with_hooks_before_norm(selection)
+        if WHOLE_PROMPT not in batch.defined:
+            selection = with_prompt_spelled_out(selection)
         self.selection, self.spec, self.batch = selection, spec, batch
         self.sites = self.selection.sites
         self._rows = np.arange(len(batch))

@@ -17,14 +17,26 @@ def as_messages(value: object, what: str) -> Messages:
         raise InputError(
             f"{what} is {reprlib.repr(value)}. Give a list of messages, such as [{_EXAMPLE}]."
         )
-    for number, message in enumerate(value):
+    messages = [_with_parts_joined(message) for message in value]
+    for number, message in enumerate(messages):
         for key in ("role", "content"):
             if not isinstance(message, Mapping) or not isinstance(message.get(key), str):
                 raise InputError(
                     f"{what} has no text for {key!r} in message {number}, which is "
                     f"{reprlib.repr(message)}. Write each message like {_EXAMPLE}."
                 )
-    return [dict(message) for message in value]
+    return [dict(message) for message in messages]
+
+
+def _with_parts_joined(message: Any) -> Any:
+    """A message whose content is a list of {"type": "text", "text": ...} parts, as one text."""
+    parts = message.get("content") if isinstance(message, Mapping) else None
+    if not isinstance(parts, list):
+        return message
+    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        return message
+    return {**message, "content": "".join(texts)}
 
 
 def is_conversation(value: object) -> bool:

@@ -44,10 +44,11 @@ class Given:
 def patch(
     where: Selection, source: Any, *, subspace: Values | None = None, weight: Values | None = None
 ) -> Edit:
-    """Replace the selection by its values on the `source` prompts, or by recorded values.
+    """Replace the selection by its values on the `source` prompts, by a recording or a number.
 
     There is one source for each prompt, or one for all. A token is found in the source the way that
-    the selection names it: by name, from the end, or by index if the lengths are equal. With
+    the selection names it: by name, from the end, or by index if the lengths are equal. For an
+    answer of several tokens, the source is followed by the same tokens as the prompt. With
     `subspace` (a vector over the site's last axis, or a NamedArray of several along `direction`),
     only that part is replaced. With `weight` (a number, a vector over that axis or a NamedArray),
     the result is (1 - weight) * base + weight * source.
@@ -58,7 +59,8 @@ def patch(
 def mean(where: Selection, reference: Any) -> Edit:
     """Replace the selection by its mean, position by position, over the `reference` prompts.
 
-    `reference` may also be recorded values, such as those of `Model.record_mean`.
+    `reference` may also be recorded values, such as those of `Model.record_mean`. For an answer of
+    several tokens, each reference prompt is followed by the same tokens as the prompt.
     """
     return _replacing("mean", where, reference, None)
 
@@ -123,12 +125,10 @@ def as_edits(edits: Any) -> tuple[Edit, ...]:
 def _replacing(kind: str, where: Selection, source: Any, subspace: Values | None) -> Edit:
     if source is None:
         raise InputError(f"{kind} needs prompts or recorded values, but got None.")
-    if isinstance(source, np.ndarray) and source.ndim == 0 and is_named(source.item()):
-        raise InputError(
-            "np.asarray of a NamedArray holds no numbers. Give the NamedArray itself, or take its "
-            'numbers with .unwrap("prompt", ...).'
-        )
-    inexact = hasattr(source, "dtype") and jax.numpy.issubdtype(source.dtype, jax.numpy.inexact)
-    if is_named(source) or isinstance(source, dict) or inexact:
+    # A pandas column may have a dtype that is not NumPy's.
+    dtype = getattr(source, "dtype", None)
+    inexact = isinstance(dtype, np.dtype) and jax.numpy.issubdtype(dtype, jax.numpy.inexact)
+    is_recordings = isinstance(source, dict) and "input_ids" not in source
+    if is_named(source) or is_recordings or inexact or isinstance(source, int | float | np.integer):
         return Edit(kind, as_selection(where), source, subspace)
     return Edit(kind, as_selection(where), None, subspace, Given(source))

@@ -13,6 +13,8 @@ from jaxinterp.errors import InputError, suggest
 
 # The position of every token that follows the prompt, unless the prompts define this name.
 GENERATED = "generated"
+WHOLE_PROMPT = "prompt"  # likewise the position of all the prompt's own tokens
+PROMPT_ROW = "prompt_row"  # the coordinate that numbers a result's prompts, if they have labels
 
 
 class Prompts:
@@ -27,11 +29,15 @@ class Prompts:
 
     Padded ids need their `attention_mask`, or give a tokenizer's whole output as `texts`. The
     padding is then removed, so positions do not count it.
+
+    The index of a pandas column becomes the `prompt` coordinate of results.
     """
 
     # Whether a mask said which ids are real. It is set on an instance only when true, since stores
     # know an analysis by the attributes of the objects that it reads.
     _masked = False
+    _templated = False  # whether a chat template wrote the texts, and so chose their BOS
+    labels: np.ndarray | None = None  # a column's index, unless that counts from 0
 
     def __init__(
         self,
@@ -51,6 +57,10 @@ class Prompts:
                 attention_mask = _rows(texts["attention_mask"])
             texts = _rows(texts["input_ids"])
         self.items = _items(texts)
+        if hasattr(index := getattr(texts, "index", None), "to_flat_index"):
+            labels = index.to_flat_index().to_numpy()
+            if labels.dtype.kind not in "iu" or (labels != np.arange(len(labels))).any():
+                self.labels = labels
         if attention_mask is not None:
             self.items, self._masked = _unpadded(self.items, attention_mask), True
         self.bos = bos
@@ -70,9 +80,15 @@ class Prompts:
         positions: Mapping[str, Any] | None = None,
         *,
         spans: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> "Prompts":
-        """Lists of {"role", "content"} messages, written out by the model's chat template."""
-        return cls(model._chat_texts(conversations), positions, spans=spans, bos=False)
+        """Write lists of {"role", "content"} messages out by the model's chat template.
+
+        `options` are the template's own, such as `enable_thinking=False`.
+        """
+        prompts = cls(model._chat_texts(conversations, options), positions, spans=spans, bos=False)
+        prompts._templated = True
+        return prompts
 
     def __len__(self) -> int:
         return len(self.items)
@@ -92,7 +108,12 @@ class Prompts:
         positions = {name: [value[i] for i in rows] for name, value in self.positions.items()}
         spans = {name: [value[i] for i in rows] for name, value in self.spans.items()}
         mask = [[1] * len(ids) for ids in items] if self._masked else None
-        return Prompts(items, positions, spans=spans, bos=bos, attention_mask=mask)
+        prompts = Prompts(items, positions, spans=spans, bos=bos, attention_mask=mask)
+        if self._templated and bos == self.bos:
+            prompts._templated = True
+        if self.labels is not None:
+            prompts.labels = self.labels[np.asarray(rows)]
+        return prompts
 
 
 PromptsLike = (
@@ -106,19 +127,26 @@ def as_prompts(prompts: Any, bos: bool | None = None) -> Prompts:
     return prompts if bos is None else prompts._like(range(len(prompts)), bos)
 
 
-def looks_padded(prompts: Prompts, filler: int, *, opens: bool, closes: bool) -> bool:
-    """Whether id prompts, given without a mask, seem filled out to one length with `filler`.
+def without_padding(rows: list[list[int]], filler: int, *, opens: bool, closes: bool) -> list[Any]:
+    """Remove the `filler` ids with which rows were filled out to one length.
 
     A filler that is also the token that `opens` or `closes` a text may stand there once in each.
+    Rows are refused if it cannot be told from them how much is padding.
     """
-    if prompts._masked or len({len(ids) for ids in prompts.items}) > 1:
-        return False
-    filled = np.array(prompts.items) == filler
+    if len({len(ids) for ids in rows}) > 1:
+        return rows
+    filled, padding = np.array(rows) == filler, []
     for from_edge, usual in ((filled, int(opens)), (filled[:, ::-1], int(closes))):
         runs = np.logical_and.accumulate(from_edge, axis=1).sum(axis=1)
-        if runs.max() > usual or runs.min() != runs.max():
-            return True
-    return False
+        padding.append(runs - runs.min())
+        # One more filler in some rows may be a real token, as where documents are joined.
+        if runs.min() > usual or padding[-1].max() == 1:
+            raise InputError(
+                f"The prompts begin or end with the id {filler}, which may be padding or a real "
+                "token. Say which: give the tokenizer's whole output, or ji.Prompts(ids, "
+                "attention_mask=mask), where the mask is all 1s if nothing is padding."
+            )
+    return [ids[left : len(ids) - right] for ids, left, right in zip(rows, *padding, strict=True)]
 
 
 def per_prompt(value: Any, count: int, what: str) -> list[Any]:
@@ -231,9 +259,10 @@ class Batch:
     branch: np.ndarray  # [column]; 0 for the prompt
     width: int
     names: dict[str, np.ndarray]  # name: its column in each prompt
-    bos: bool | None = None
+    bos: bool | None = None  # what source and reference prompts follow
     # name: [prompt, 2], the columns of its first and last tokens
     spans: dict[str, np.ndarray] = field(default_factory=dict)
+    labels: np.ndarray | None = None  # [prompt], if the user's prompts had an index
 
     @classmethod
     def of(
@@ -271,8 +300,20 @@ class Batch:
         return self.positions[:, self.width - 1] + 1
 
     @property
+    def is_of_one_length(self) -> bool:
+        return bool(self.valid[:, 0].all())
+
+    @property
     def valid(self) -> np.ndarray:
         return self.positions >= 0
+
+    @property
+    def coordinates(self) -> dict[str, Any]:
+        """The xarray coordinates along a result's `prompt` axis."""
+        rows = np.arange(len(self))
+        if self.labels is None:
+            return {"prompt": rows}
+        return {"prompt": self.labels, PROMPT_ROW: ("prompt", rows)}
 
     def ids(self, row: int) -> list[int]:
         length = self.positions[row, self.width - 1] + 1  # `lengths` would compute every prompt's
@@ -282,7 +323,10 @@ class Batch:
         names = {name: columns[rows] for name, columns in self.names.items()}
         spans = {name: ends[rows] for name, ends in self.spans.items()}
         tokens, positions = self.tokens[rows], self.positions[rows]
-        return replace(self, tokens=tokens, positions=positions, names=names, spans=spans)
+        labels = None if self.labels is None else self.labels[rows]
+        return replace(
+            self, tokens=tokens, positions=positions, names=names, spans=spans, labels=labels
+        )
 
     def cut(self, columns: int) -> "Batch":
         """Only so many leading columns."""

@@ -1,6 +1,6 @@
 """Selections: which entries of which sites to read, edit or sweep."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from jaxinterp.arrays import NamedArray, is_named, sizes
 from jaxinterp.errors import InputError
 from jaxinterp.interventions import sites
+from jaxinterp.interventions.prompts import GENERATED, WHOLE_PROMPT
 
 Index = int | Sequence[int] | np.ndarray | jax.Array | None
 Position = int | str | NamedArray
@@ -111,10 +112,13 @@ def at(
 
     Each axis takes an int, a list or a range, and means all when left out. Negative indices count
     from the end. A position may also be the name of one of the prompts' positions or spans, a
-    NamedArray with a `prompt` axis, or "generated" for the tokens that follow the prompt.
-    `key_position` takes the same, for the tokens that "scores" and "pattern" attend to. `mask` is a
-    boolean NamedArray over any of the site's axes, at their full size, which along `position`
-    includes the padding. `feature` is the axis of a dictionary, whose site `Model.attach` names.
+    NamedArray with a `prompt` axis, "generated" for the tokens that follow the prompt, or "prompt"
+    for all the others. `key_position` names the tokens that "scores" and "pattern" attend to.
+    `feature` is the axis of a dictionary, whose site `Model.attach` names.
+
+    `mask` is a boolean NamedArray over any of the site's axes, at their full size. Along `position`
+    it counts each prompt's own tokens from the start. One that has a `prompt` axis, or was computed
+    from a recording, is laid out as recordings are: padded on the left.
     """
     name = site
     site, named_layer = sites.parse_site(name)
@@ -145,13 +149,37 @@ def at(
 
 def with_hooks_before_norm(selection: Selection) -> Selection:
     """What a selection means in a model with a q/k norm, which `hook_q` and `hook_k` precede."""
+
+    def before_norm(part: At) -> Selection:
+        return replace(part, site=_BEFORE_NORM[part.site]) if part.by_hook_name else part
+
+    return _rewritten(selection, before_norm)
+
+
+def with_prompt_spelled_out(selection: Selection) -> Selection:
+    """A selection in which `position="prompt"` has become "all but the generated tokens"."""
+
+    def spelled_out(part: At) -> Selection:
+        positions = part.indices.get("position", ())
+        if not any(isinstance(each, str) and each == WHOLE_PROMPT for each in positions):
+            return part
+        if len(positions) > 1:
+            raise InputError(f"{part!r} lists {WHOLE_PROMPT!r}, which is every position of it.")
+        indices = {axis: given for axis, given in part.indices.items() if axis != "position"}
+        single = tuple(axis for axis in part.single if axis != "position")
+        generated = At(part.site, {"position": (GENERATED,)}, ("position",), None)
+        return At(part.site, indices, single, part.mask) & ~generated
+
+    return _rewritten(selection, spelled_out)
+
+
+def _rewritten(selection: Selection, rewrite: Callable[[At], Selection]) -> Selection:
     if isinstance(selection, Complement):
-        return Complement(with_hooks_before_norm(selection.part))
+        return Complement(_rewritten(selection.part, rewrite))
     if isinstance(selection, Union | Intersection):
-        return replace(selection, parts=tuple(map(with_hooks_before_norm, selection.parts)))
-    if isinstance(selection, At) and selection.by_hook_name:
-        return replace(selection, site=_BEFORE_NORM[selection.site])
-    return selection
+        return replace(selection, parts=tuple(_rewritten(p, rewrite) for p in selection.parts))
+    assert isinstance(selection, At)
+    return rewrite(selection)
 
 
 def as_selection(where: object) -> Selection:

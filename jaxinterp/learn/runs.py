@@ -108,7 +108,10 @@ class Runs:
         key = chunk.rows.tobytes(), targets.scorer.batch.tokens[chunk.rows].tobytes()
         if key in self._kept:
             return self._kept[key]
-        base = BaseRun(replace(self.problem, scorer=targets.scorer), chunk.rows, self._keep)
+        problem = self.problem
+        if targets.scorer.batch is not problem.scorer.batch:  # other answers follow the prompts
+            problem = replace(problem, edit=replace(problem.edit, batch=targets.scorer.batch))
+        base = BaseRun(replace(problem, scorer=targets.scorer), chunk.rows, self._keep)
         for stage in [stage for stage in base.past.layers if stage < self.entry]:
             del base.past.layers[stage]
         tables = [table.values for table in base.edit.tables.values()]

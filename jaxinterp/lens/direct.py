@@ -84,7 +84,8 @@ def direct_attribution(
         {name: (axes, to_host(network.mesh, x)) for name, (axes, x) in parts.items()}
     )
     result = result.squeeze("position").transpose(..., "prompt")
-    return result.assign_coords({axis: np.arange(size) for axis, size in result.sizes.items()})
+    numbered = {axis: np.arange(size) for axis, size in result.sizes.items()}
+    return result.assign_coords(numbered | codec(model).batch(prompts).coordinates)
 
 
 @jax.jit(static_argnames="centred")

@@ -14,6 +14,7 @@ from jaxinterp.arrays import NamedArray, sizes
 from jaxinterp.engine import devices
 from jaxinterp.engine.jobs import Chunk, Need, open_job
 from jaxinterp.engine.labelled import as_recording, token_labels
+from jaxinterp.engine.origins import prompt_coordinates
 from jaxinterp.errors import InputError, size_text, suggest
 from jaxinterp.interventions.sites import FEATURES
 from jaxinterp.lens.vocabulary import Tokens, checked_indices, token_ids
@@ -64,7 +65,7 @@ def residual(
             if top is not None and name in found.coords:
                 found.coords[name] = found[name].variable.where(is_token.variable, blank)
     if not isinstance(stream, xr.DataArray):
-        return found.assign_coords(recording.coordinates)
+        return found.assign_coords(recording.coordinates | prompt_coordinates(stream))
     kept = stream.isel(embed=0, drop=True).coords
     return found.assign_coords(
         {"input_token" if name == "token" else name: kept[name].variable for name in kept}

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxinterp.errors import InputError
@@ -11,9 +11,9 @@ from jaxinterp.interventions.prompts import (
     Batch,
     Prompts,
     as_prompts,
-    looks_padded,
     per_prompt,
     token_ids,
+    without_padding,
 )
 from jaxinterp.nn.spec import Spec
 
@@ -49,7 +49,9 @@ class Codec:
             name: [self._span(name, prompts.items[i], ids[i], p) for i, p in enumerate(places)]
             for name, places in prompts.spans.items()
         }
-        return Batch.of(ids, names, prompts.bos, spans)
+        # A chat template's choice of BOS says nothing about plain text beside it.
+        batch = Batch.of(ids, names, None if prompts._templated else prompts.bos, spans)
+        return replace(batch, labels=prompts.labels)
 
     def beside(self, base: Batch, given: Any) -> Batch:
         """Source or reference prompts, which follow the base prompts' `bos` unless they set it."""
@@ -62,16 +64,17 @@ class Codec:
             plain = self._plain(ids)
             for text, row in zip(ids, plain, strict=True):
                 if self._has_unknown(text, row):
-                    warnings.warn(
-                        f"Part of {text!r:.80} is not in this model's vocabulary, and is read as "
-                        f"{self.tokenizer.unk_token}.",
-                        stacklevel=2,
+                    raise InputError(
+                        f"Part of {text!r:.80} is not in this model's vocabulary, so it would read "
+                        f"{self.labels(row)!s:.200}. Remove that part, or write "
+                        f"{self.tokenizer.unk_token} in its place."
                     )
-                    break
             usual = self.tokenizer(ids, verbose=False)["input_ids"]
             ids = [self._opened(a, b, prompts.bos) for a, b in zip(plain, usual, strict=True)]
-        elif self.tokenizer is not None:
-            self._warn_of_padding(prompts)
+        elif self.tokenizer is not None and not prompts._masked:
+            bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+            for filler in {self.tokenizer.pad_token_id, eos} - {None}:
+                ids = without_padding(ids, filler, opens=filler == bos, closes=filler == eos)
         if prompts.bos:
             bos = getattr(self.tokenizer, "bos_token_id", None)
             if bos is None:
@@ -81,11 +84,17 @@ class Codec:
 
     def answers(self, prompts: Prompts, batch: Batch, given: Any) -> list[list[int]]:
         """Each prompt's answer as the token ids that would follow it."""
+        if hasattr(given, "to_frame") and any(type(item) is int for item in given.to_list()):
+            raise InputError(
+                "The answers are a column of integers, which may be numbers or token ids. Give "
+                "column.astype(str) for numbers, or column.tolist() for token ids."
+            )
         result, lengths = [], batch.lengths
         for row, answer in enumerate(per_prompt(given, len(prompts), "The answers")):
             what = f"The answer to prompt {row}"
             if isinstance(answer, str):
-                ids = self._continuation(prompts.items[row], answer)
+                text = prompts.items[row]
+                ids = self._continuation(text if isinstance(text, str) else batch.ids(row), answer)
             else:
                 ids = token_ids([answer] if type(answer) is int else answer, what)
             self._check(ids, what)
@@ -207,22 +216,17 @@ class Codec:
             opening = opening[1:]
         return opening + plain
 
-    def _warn_of_padding(self, prompts: Prompts) -> None:
-        bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-        for filler in {self.tokenizer.pad_token_id, eos} - {None}:
-            if looks_padded(prompts, filler, opens=filler == bos, closes=filler == eos):
-                warnings.warn(
-                    f"The prompts seem to be padded with the id {filler}, which the model will "
-                    "read as a real token. Give the tokenizer's whole output, or "
-                    "ji.Prompts(ids, attention_mask=mask).",
-                    stacklevel=2,
-                )
-
     def _continuation(self, prompt: str | list[int], answer: str) -> list[int]:
         text = prompt if isinstance(prompt, str) else self._decode(prompt)
         before, whole, alone = self._plain([text, text + answer, answer])
         joint = text[-1:] + answer[:1]
         merges = whole[: len(before)] != before
+        if merges and self._decode(before + alone) != self._decode(whole):
+            raise InputError(
+                f"The answer {answer!r} cannot follow the tokens of {text[-20:]!r}: the model "
+                f"would read {self._decode(before + alone)[-40:]!r}. Move a closing space from "
+                "the prompt to the answer, or give the answer as token ids."
+            )
         if len(joint) == 2 and joint.isascii() and joint.isalnum() and joint[0].isalpha():
             warnings.warn(
                 f"The answer {answer!r} follows {text[-20:]!r} with no space. "

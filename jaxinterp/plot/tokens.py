@@ -8,7 +8,7 @@ import xarray as xr
 from jaxinterp.arrays import NamedArray, is_named, sizes
 from jaxinterp.engine.labelled import NO_TOKEN, as_recording, token_labels
 from jaxinterp.errors import InputError
-from jaxinterp.interventions.prompts import PromptsLike
+from jaxinterp.interventions.prompts import PROMPT_ROW, PromptsLike
 from jaxinterp.model import Model, codec
 
 # axis: the coordinate of a labelled recording that holds its tokens
@@ -106,7 +106,7 @@ def _from_prompts(values: xr.DataArray, axis: str, model: Model, prompts: Any) -
 def _rows_of(values: xr.DataArray, rows: list[list[int]]) -> list[list[int]]:
     """The prompts that are left in a result, of which some may have been selected."""
     if "prompt" in values.coords:
-        indices = np.atleast_1d(values["prompt"].values)
+        indices = np.atleast_1d(values.coords.get(PROMPT_ROW, values["prompt"]).values)
         if indices.dtype.kind in "iu" and indices.min() >= 0 and indices.max() < len(rows):
             return [rows[index] for index in indices]
     if values.sizes.get("prompt", len(rows)) != len(rows):

@@ -48,7 +48,7 @@ def measure(
             values = job.gather(scorer.batch.lengths, need, scored)
     values = values.astype(wide(network.dtype))
     report_not_finite(values, True, scorer.name)
-    coords = {"prompt": np.arange(len(values))}
+    coords = scorer.batch.coordinates
     return xr.DataArray(values, coords, ("prompt",), scorer.name, {"metric": scorer.name})
 
 

@@ -13,7 +13,7 @@ from jaxinterp.engine.binding import Bound, BoundEdits, bind_all, select, supply
 from jaxinterp.engine.scoring import Scorer, bind_metric
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.edits import Edit, as_edits
-from jaxinterp.interventions.prompts import as_prompts
+from jaxinterp.interventions.prompts import PROMPT_ROW, as_prompts
 from jaxinterp.metrics import as_metric
 from jaxinterp.model import Model, codec
 from jaxinterp.nn.network import Network
@@ -59,13 +59,16 @@ class Problem:
     def template(self) -> xr.DataArray:
         """The result's axes, coordinates and dtype, which takes no memory."""
         blank = np.array(np.nan, wide(self.network.dtype))
-        return self.label(np.broadcast_to(blank, self.cells.live.shape))
+        result = self.label(np.broadcast_to(blank, self.cells.live.shape))
+        # A store numbers the prompts, whatever their labels are.
+        numbered = result.assign_coords(prompt=np.arange(result.sizes["prompt"]))
+        return numbered.drop_vars(PROMPT_ROW, errors="ignore")
 
     def label(self, values: np.ndarray, baseline: np.ndarray | None = None) -> xr.DataArray:
         """Values [cell, prompt] with their axes and coordinates."""
         dtype, prompts = wide(self.network.dtype), len(self.scorer.batch)
-        coords: dict[str, Any] = {**self.cells.coords, "prompt": np.arange(prompts)}
-        dims = tuple(coords)
+        coords: dict[str, Any] = {**self.cells.coords, **self.scorer.batch.coordinates}
+        dims = (*self.cells.coords, "prompt")
         if baseline is not None:
             coords["baseline"] = "prompt", baseline.astype(dtype)
         values = values.astype(dtype, copy=False).reshape(*self.cells.shape, prompts)
@@ -111,7 +114,8 @@ def pose_each(
     fixed, problems = bind_all(network, coder, scorer.batch, as_edits(background)), []
     for each, cells in zip(selected, listed, strict=True):
         # Tokens are paired for the cells, and not for the edit as a whole, which is never applied.
-        bound = supply(each, coder, cells.regions, {site: cells.uses(site) for site in each.sites})
+        uses = {site: cells.uses(site) for site in each.sites}
+        bound = supply(each, coder, cells.regions, uses, prompt_only=cells.sweeps("position"))
         cells = find_changes(cells, bound, fixed, scorer)
         problems.append(Problem(network, bound, fixed, scorer, cells))
     return axis, problems

@@ -10,7 +10,7 @@ from jaxtyping import Bool
 
 from jaxinterp.engine.labelled import token_labels
 from jaxinterp.errors import InputError
-from jaxinterp.interventions.prompts import Batch, PromptsLike
+from jaxinterp.interventions.prompts import PROMPT_ROW, Batch, PromptsLike
 from jaxinterp.loading.tokens import Codec
 from jaxinterp.model import Model, codec
 
@@ -93,7 +93,7 @@ def _rows(result: xr.DataArray, batch: Batch, axis: str) -> np.ndarray:
             f"by_role needs a 'prompt' axis, a labelled {axis!r} axis and no 'role', but the "
             f"result has {result.dims}. Average over the prompts afterwards."
         )
-    rows = result["prompt"].values
+    rows = result[PROMPT_ROW if PROMPT_ROW in result.coords else "prompt"].values
     is_numbered = "prompt" in result.indexes and rows.dtype.kind in "iu"
     if not is_numbered and len(rows) == len(batch):
         return np.arange(len(batch))

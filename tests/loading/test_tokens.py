@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -224,20 +223,26 @@ def test_a_huge_text_is_refused_after_reading_only_its_start(model, monkeypatch)
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("padding", [{"padding": True}, {"padding": "max_length", "max_length": 9}])
-def test_padded_ids_get_a_warning_unless_their_mask_comes_too(model, side, padding):
+def test_padded_ids_with_their_mask_are_the_texts(model, side, padding):
     padded = model.tokenizer(TEXTS, padding_side=side, return_tensors="np", **padding)
-    with pytest.warns(UserWarning, match="padded with the id 527.*attention_mask"):
-        model.tokenize(padded["input_ids"])
     masked = ji.Prompts(padded["input_ids"], {"last": -1}, attention_mask=padded["attention_mask"])
     assert model.tokenize(masked) == model.tokenize(padded) == model.tokenize(TEXTS)
 
 
-def test_ids_that_are_not_padded_get_no_warning(model):
+def test_an_answer_that_would_gain_a_space_is_refused():
+    coder, prompts = sentencepiece(), ji.Prompts("is ")
+    with pytest.raises(ji.InputError, match="would read 'is  s'"):
+        coder.answers(prompts, coder.batch(prompts), "s")
+    prompts = ji.Prompts("is")
+    assert coder.labels(coder.answers(prompts, coder.batch(prompts), " s")[0]) == [" s"]
+
+
+def test_ids_that_are_not_padded_are_kept(model):
     real = ji.Prompts([[1, EOS, EOS], [1, 2, 3]], attention_mask=[[1] * 3] * 2)
-    with warnings.catch_warnings(action="error"):
-        assert model.tokenize(model.tokenizer("12+34=")) == model.tokenize("12+34=")
-        for prompts in ([[1, EOS], [2, EOS]], [[1, EOS, 2], [1, 2, 3]], [[1, EOS], [2]], real[:1]):
-            model.tokenize(prompts, bos=True)
+    assert model.tokenize(real) == real.items and model.tokenize(real[:1]) == real.items[:1]
+    assert model.tokenize(model.tokenizer("12+34=")) == model.tokenize("12+34=")
+    for prompts in ([[1, EOS], [2, EOS]], [[1, EOS, 2], [1, 2, 3]], [[1, EOS], [2]]):
+        assert model.tokenize(prompts) == prompts
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxinterp.engine.boxes import GENERATED_CODE, stages
+from jaxinterp.engine.boxes import stages
 from jaxinterp.engine.origins import Origin
 from jaxinterp.engine.placing.positions import Positions
 from jaxinterp.engine.placing.target import (
@@ -76,9 +76,9 @@ def _lacks(
 ) -> bool:
     """Whether a region takes a value outside `held`, which is [prompt or 1, entry, *features]."""
     batch, site = region.batch, target.site
-    if positions.entries is None and region.names_generated(site):
+    if positions.entries is None and target.is_followed:
         following = region.first_readings(site, stage, np.array([batch.width]))
-        if ((following == GENERATED_CODE) & ~held).any():
+        if ((following > 0) & ~held).any():
             return True
     columns = np.arange(batch.width)
     entries = np.zeros((1, 1, 1), int) if positions.entries is None else positions.entries

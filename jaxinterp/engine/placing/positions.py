@@ -5,16 +5,17 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from jaxinterp.arrays import NamedArray, former_origins, origin_of
+from jaxinterp.arrays import NamedArray, former_origins, origin_of, sizes
 from jaxinterp.engine import sources
 from jaxinterp.engine.boxes import Counted, is_traced, named_tokens
 from jaxinterp.engine.origins import Origin, position_labels
 from jaxinterp.engine.placing.target import (
     BY_ORDER_ALONE,
+    HOW_TO_MOVE,
     Target,
     lost_indices,
+    require_one_length,
     takes_mean,
-    warn_of_move,
 )
 from jaxinterp.engine.recording import HIDDEN_SCORE
 from jaxinterp.engine.sources import Meetings
@@ -41,6 +42,8 @@ def place_positions(value: NamedArray, data: jax.Array, target: Target) -> Posit
         return _by_origin(origin_of(value), data, target)
     entries = entries_by_size(data.shape[2], target.region, target.site, target.what)
     _require_one_value_each(data, entries, target)
+    if origin is None and data.shape[2] == target.size("position") and "prompt" not in sizes(value):
+        require_one_length("position", target)
     if origin is not None and (origin.averaged or former.get("prompt") is origin):
         if _differ(_by_origin(origin, data, target), entries, origin, target):
             raise lost_indices("other tokens, or padding, in these places", target)
@@ -56,15 +59,17 @@ def _by_origin(origin: Origin, data: jax.Array, target: Target) -> Positions:
     has_span = any(map(batch.is_span, given)) or any(map(origin.batch.is_span, origin.positions))
     if not given or len(given) != len(origin.positions) or edited & held or has_span:
         return _paired(origin, target)
-    # As many positions, and none of them spelled alike: the values may be meant to move.
+    # As many positions, and none of them spelled alike. Those given for each prompt go in order.
     in_order = entries_in_order(selected, target.size("position"))
     try:
         paired = _paired(origin, target)
     except InputError:
-        _require_one_value_each(data, in_order, target)
         if edited or held:
-            labels = position_labels(given, batch)
-            warn_of_move("positions", origin.labels("position"), labels, target)
+            raise InputError(
+                f"{target.what} were recorded at the positions {origin.labels('position')}, but "
+                f"the edit is at {position_labels(given, batch)}. {HOW_TO_MOVE}"
+            ) from None
+        _require_one_value_each(data, in_order, target)
         return Positions(in_order)
     if _differ(paired, in_order, origin, target):
         raise InputError(

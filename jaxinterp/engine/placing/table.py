@@ -14,10 +14,11 @@ from jaxinterp.engine.placing.coverage import require_recorded
 from jaxinterp.engine.placing.positions import Positions, place_positions
 from jaxinterp.engine.placing.target import (
     BY_ORDER_ALONE,
+    HOW_TO_MOVE,
     Target,
     lost_indices,
+    require_one_length,
     takes_mean,
-    warn_of_move,
 )
 from jaxinterp.engine.recording import HIDDEN_SCORE
 from jaxinterp.engine.values import (
@@ -46,12 +47,16 @@ def given_table(value: Any, target: Target) -> Table:
         averaged = takes_mean(keyed, target)
         other = keyed.batch if averaged else sources.paired(target.region.batch, keyed.batch)
         sources.require_same_keys(target.region.batch, other, target.keys, averaged)
+    elif "key_position" in have and "prompt" not in have:
+        require_one_length("key_position", target)
+    recording = origin or _computed_from(value)
+    if recording is not None and target.kind in ("patch", "mean"):
+        _require_same_site(recording, target)
     if target.whole_vectors:
         _require_whole_vectors(value, target)
     indexed = [axis for axis in have if axis in ("layer", *sites.UNIT_AXES)]
     places: dict[str, Any] = {axis: _places(value, axis, target) for axis in indexed}
     positions = place_positions(value, data, target) if "position" in have else Positions()
-    recording = origin or _computed_from(value)
     if recording is not None and not recording.region.is_box and target.kind in ("patch", "mean"):
         require_recorded(recording, have, places, positions, target)
     if target.kind == "mean" and "prompt" in have:
@@ -67,6 +72,19 @@ def _computed_from(value: NamedArray) -> Origin | None:
     if origin is None or any(other is not origin for other in former.values()):
         return None
     return origin if set(former) == set(sizes(value)) == set(origin.axes) else None
+
+
+def _require_same_site(origin: Origin, target: Target) -> None:
+    """Refuse a recording of another site, unless it moves the stream to another layer."""
+    if origin.site == target.site:
+        return
+    in_stream = origin.site.startswith("resid_") and target.site.startswith("resid_")
+    same_layer = origin.region.stages[origin.site] == target.region.stages[target.site]
+    if not in_stream or "layer" in origin.axes or same_layer:
+        raise InputError(
+            f"{target.what} were recorded at {origin.site!r}, not at {target.site!r}. Record the "
+            f"site that is edited. {BY_ORDER_ALONE}"
+        )
 
 
 def _check_sizes(have: dict[str, int], origin: Origin | None, target: Target) -> None:
@@ -128,22 +146,14 @@ def _places(value: NamedArray, axis: str, target: Target) -> Any:
 
 def _places_by_origin(origin: Origin, axis: str, target: Target) -> np.ndarray:
     held, needed, full = origin.indices(axis), target.needs(axis), target.size(axis)
-    lacking = np.setdiff1d(needed, held)
-    if not len(lacking):
-        places = np.zeros(max(full, held.max() + 1), int)
-        places[held] = np.arange(len(held))
-        return places[:full]
-    selected, _ = target.region.indices(target.site, axis)
-    selected = np.arange(full) if selected is None else selected
-    # With no index in common, or from another site, the values can only be meant to move.
-    moved = origin.site != target.site or not np.isin(selected, held).any()
-    if not moved or len(selected) != len(held):
+    if len(lacking := np.setdiff1d(needed, held)):
         raise InputError(
             f"{target.what} were recorded at the {axis}s {held.tolist()!s:.80}, and lack "
-            f"{axis} {lacking[0]}. Record the {axis}s that are edited. {BY_ORDER_ALONE}"
+            f"{axis} {lacking[0]}. Record the {axis}s that are edited. {HOW_TO_MOVE}"
         )
-    warn_of_move(f"{axis}s", held.tolist(), selected.tolist(), target)
-    return places_by_size(axis, len(held), target.region, target.site, target.what)
+    places = np.zeros(max(full, held.max() + 1), int)
+    places[held] = np.arange(len(held))
+    return places[:full]
 
 
 def _average(data: jax.Array, positions: np.ndarray | None, site: str) -> jax.Array:

@@ -1,11 +1,9 @@
 """What an edit needs values for."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +16,10 @@ from jaxinterp.loading.tokens import Codec
 
 BY_ORDER_ALONE = (
     "To place the values by their order alone, unwrap them and name them with ji.named."
+)
+HOW_TO_MOVE = (
+    "To move a value on purpose, record one index and not a list, as in layer=3, position=-1. "
+    + BY_ORDER_ALONE
 )
 
 
@@ -33,6 +35,7 @@ class Target:
     codec: Codec
     what: str  # the values, in a message
     whole_vectors: bool  # a subspace reads all of the last axis, however little of it is edited
+    is_followed: bool  # whether it holds tokens that follow the prompt
 
     @property
     def tokens(self) -> np.ndarray:
@@ -71,9 +74,12 @@ def lost_indices(where: str, target: Target) -> InputError:
     )
 
 
-def warn_of_move(axis: str, recorded: Any, edited: Any, target: Target) -> None:
-    warnings.warn(
-        f"{target.what} were recorded at the {axis} {recorded!s:.80}, and go to "
-        f"{edited!s:.80} in that order.",
-        stacklevel=2,
-    )
+def require_one_length(axis: str, target: Target) -> None:
+    """Refuse hand-made values along a whole axis of tokens, if they could count from either end."""
+    batch, listed = target.region.batch, target.region.indices(target.site, axis)[0]
+    if not batch.is_of_one_length and (listed is None or listed.shape[1] != batch.width):
+        raise InputError(
+            f"{target.what} have one entry for each {axis}, but the prompts differ in length, so "
+            "they could count from either end. List the positions in the selection, with a value "
+            "for each. Or give the values a `prompt` axis, and pad each row on the left."
+        )
