@@ -149,7 +149,7 @@ def test_plain_text_beside_chat_prompts_keeps_its_bos(model):
 
 
 def test_a_message_that_the_template_drops_is_refused(model):
-    with pytest.raises(ji.InputError, match="drops message 1 of conversation 0.*'tool'"):
+    with pytest.raises(ji.InputError, match=r"drops message 1 of conversation 0.*'tool'"):
         ji.Prompts.chat(model, [*said("12+34"), {"role": "tool", "content": "12"}])
 
 

@@ -126,7 +126,7 @@ def test_a_stop_string_is_not_recorded(stop, tokens):
 
 def test_a_mean_that_misses_the_reply_is_refused_and_its_advice_works():
     model, where = tiny.load("llama"), ji.at("mlp_out", layer=1)
-    with pytest.raises(ji.InputError, match="position='prompt'.*position='generated'"):
+    with pytest.raises(ji.InputError, match=r"position='prompt'.*position='generated'"):
         model.generate(PROMPTS, ji.mean(where, PROMPTS), max_tokens=5)
     later, last, own = (ji.at("mlp_out", layer=1, position=p) for p in ("generated", -1, "prompt"))
     alone = model.generate(PROMPTS, ji.mean(own, PROMPTS), max_tokens=5)
