@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxinterp.circuits import stored
 from jaxinterp.errors import InputError
-from jaxinterp.files.output import write_atomic
+from jaxinterp.files import versioned
 from jaxinterp.interventions.selections import Selection, at
 from jaxinterp.interventions.sites import FEATURES
 
@@ -111,7 +110,7 @@ class Circuit:
         )
 
     def save(self, path: str | Path) -> None:
-        """Write the circuit as JSON."""
+        """Write it as JSON. An earlier circuit is replaced, and any other file is refused."""
         fields: dict[str, object] = {
             "format": FORMAT,
             "version": VERSION,
@@ -122,7 +121,7 @@ class Circuit:
         if self.features:
             fields |= {"format": WITH_FEATURES, "features": self.features}
         lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in fields.items())
-        write_atomic(Path(path), f"{{\n{lines}\n}}\n")
+        versioned.save(path, f"{{\n{lines}\n}}\n", "Circuit", VERSION, FORMAT, WITH_FEATURES)
 
     @classmethod
     def load(cls, path: str | Path) -> "Circuit":
@@ -132,7 +131,9 @@ class Circuit:
             parts = {name: fields[name] for name in ("heads", "mlps", "neurons")}
             return cls(**parts, features=() if fields["format"] == FORMAT else fields["features"])
 
-        return stored.load(path, build, "Circuit", FORMAT, VERSION, WITH_FEATURES)
+        return versioned.load(
+            path, build, "Circuit", FORMAT, VERSION, WITH_FEATURES, noun="circuit"
+        )
 
     def __repr__(self) -> str:
         def brief(entry: tuple[Any, ...]) -> Any:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxinterp.circuits import graph, stored
+from jaxinterp.circuits import graph
 from jaxinterp.circuits.graph import Edge
 from jaxinterp.errors import InputError
-from jaxinterp.files.output import write_atomic
+from jaxinterp.files import versioned
 
 FORMAT, VERSION = "jaxinterp.edge-circuit", 1
 
@@ -69,16 +69,19 @@ class EdgeCircuit:
         return cls([(*edge, found[edge]) for edge in kept])
 
     def save(self, path: str | Path) -> None:
-        """Write the circuit as JSON."""
+        """Write it as JSON. An earlier edge circuit is replaced, and any other file is refused."""
         rows = [[*edge, score] for edge, score in zip(self.edges, self.scores, strict=True)]
         lines = ",".join(f"\n    {json.dumps(row)}" for row in rows)
         head = f'"format": "{FORMAT}",\n  "version": {VERSION}'
-        write_atomic(Path(path), f'{{\n  {head},\n  "edges": [{lines}\n  ]\n}}\n')
+        text = f'{{\n  {head},\n  "edges": [{lines}\n  ]\n}}\n'
+        versioned.save(path, text, "EdgeCircuit", VERSION, FORMAT)
 
     @classmethod
     def load(cls, path: str | Path) -> "EdgeCircuit":
         """Read a circuit that `save` wrote."""
-        return stored.load(path, lambda found: cls(found["edges"]), "EdgeCircuit", FORMAT, VERSION)
+        return versioned.load(
+            path, lambda saved: cls(saved["edges"]), "EdgeCircuit", FORMAT, VERSION, noun="circuit"
+        )
 
     def __len__(self) -> int:
         return len(self.edges)

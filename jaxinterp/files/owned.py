@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxinterp.errors import InputError
+from jaxinterp.files.output import write_atomic
 
 _OPENING_BYTES = 1_000_000
 
@@ -73,6 +74,18 @@ FIGURES = tuple(
     for name in _FIGURE_NAMES.split()
 )
 TRAIN = (Output("training.json", _json("config", "started_from", "held_out_accuracy")),)
+
+
+def save_over_own(path: str | os.PathLike[str], text: str, opening: str, kind: str) -> None:
+    """Write what `kind`.save gives. Only an empty file or one with this opening is replaced."""
+    path = Path(path)
+    ours = Output(path.name, rf"(?s)\Z|{opening}")
+    if os.path.lexists(path) and not ours.is_ours(path.parent):
+        raise InputError(
+            f"Saving would replace {path}, which {kind}.save did not write. Move it, or choose "
+            "another name."
+        )
+    write_atomic(path, text)
 
 
 def check_outputs(out: Path, outputs: Iterable[Output], reads: Iterable[Path | None] = ()) -> None:

@@ -1,13 +1,23 @@
-"""Reading a JSON file that names its format and version."""
+"""Reading and writing a JSON file that names its format and version."""
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxinterp.errors import InputError
+from jaxinterp.files.owned import save_over_own
 
 T = TypeVar("T")
+
+
+def save(path: str | Path, text: str, kind: str, version: int, *formats: str) -> None:
+    """Write the JSON. Only an earlier file of this version and one of these formats is replaced."""
+    names = "|".join(map(re.escape, formats))
+    save_over_own(
+        path, text, rf'\s*\{{\s*"format":\s*"({names})",\s*"version":\s*{version}\b', kind
+    )
 
 
 def load(

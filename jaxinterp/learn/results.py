@@ -1,7 +1,6 @@
 """What was learned, with its held-out scores, and their files."""
 
 import json
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +13,6 @@ from jaxtyping import Float
 from jaxinterp.arrays import NamedArray, named, sizes
 from jaxinterp.errors import InputError
 from jaxinterp.files import versioned
-from jaxinterp.files.output import write_atomic
-from jaxinterp.files.owned import Output
 from jaxinterp.learn.runs import Runs
 from jaxinterp.learn.settings import Split
 from jaxinterp.learn.trials import Targets, Trial
@@ -65,21 +62,17 @@ class Learned:
         return f"{what}. Mean {self.scores.name} on {count} held-out prompts:{''.join(lines)}"
 
     def _save(self, path: str | Path, own: dict[str, Any]) -> None:
-        path, kind = Path(path), type(self).__name__
+        kind = type(self).__name__
         opening = {"format": _format(kind), "version": VERSION}
-        ours = Output(path.name, rf'\{{"format": "{_format(kind)}", "version": {VERSION},')
-        if os.path.lexists(path) and not ours.is_ours(path.parent):
-            raise InputError(
-                f"Saving would replace {path}, which {kind}.save did not write. Move it, or choose "
-                "another name."
-            )
         shared = {
             "metric": self.scores.name,
             "held_out": self.scores["prompt"].values.tolist(),
             "scores": dict(zip(INTERVENTIONS, self.scores.values.tolist(), strict=True)),
             "losses": self.losses.tolist(),
         }
-        write_atomic(path, json.dumps(opening | own | shared) + "\n")
+        versioned.save(
+            path, json.dumps(opening | own | shared) + "\n", kind, VERSION, _format(kind)
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -2,12 +2,11 @@
 
 import functools
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from jaxinterp.files.output import write_atomic
+from jaxinterp.files.owned import save_over_own
 from jaxinterp.plot.tokens import visible
 
 
@@ -19,9 +18,10 @@ class View:
         self._html = _templates().get_template(template).render(title=title, **content)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one file, which opens in a browser with no network."""
+        """Write one file, which opens in a browser with no network. It replaces only a view."""
         page = _templates().get_template("page.html")
-        write_atomic(Path(path), page.render(title=self._title, view=self._html))
+        opening = r'<!doctype html>.*?<body>\s*<div class="ji-view '
+        save_over_own(path, page.render(title=self._title, view=self._html), opening, "View")
 
     def _repr_html_(self) -> str:
         return self._html

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxinterp as ji
-from jaxinterp.circuits import Circuit
+from jaxinterp.circuits import Circuit, EdgeCircuit
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "circuit-v1.json"
 MIXED = Circuit(
@@ -23,6 +23,22 @@ def test_format_version_1_opens():
 def test_saving_and_loading_gives_the_same_value(circuit, tmp_path):
     circuit.save(tmp_path / "circuit.json")
     assert {Circuit.load(tmp_path / "circuit.json")} == {circuit}
+
+
+@pytest.mark.parametrize("circuit", [MIXED, EdgeCircuit([("embed", "logits")])])
+def test_saving_replaces_only_an_empty_file_or_a_circuit_of_its_kind(circuit, tmp_path):
+    path = tmp_path / "results.json"
+    path.touch()
+    circuit.save(path)
+    saved = json.loads(path.read_text())
+    path.write_text(json.dumps(saved))
+    circuit.save(path)
+    assert type(circuit).load(path) == circuit
+    for other in ({"my": "notes"}, {"best": saved}, saved | {"version": 10}):
+        path.write_text(json.dumps(other))
+        with pytest.raises(ji.InputError, match=r"Circuit\.save did not write"):
+            circuit.save(path)
+        assert json.loads(path.read_text()) == other
 
 
 def test_order_repeats_and_numpy_types_do_not_matter():
