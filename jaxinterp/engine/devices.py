@@ -5,6 +5,7 @@ import contextvars
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 
@@ -37,6 +38,9 @@ KNOWN = {
     "v6e": Device("TPU v6e", 32 * 10**9),
 }
 
+OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # versions 2 and 1
+
 _planned: contextvars.ContextVar[Device | None] = contextvars.ContextVar("device", default=None)
 _planned_host: contextvars.ContextVar[int | None] = contextvars.ContextVar("host", default=None)
 
@@ -60,8 +64,28 @@ def planning_for(device: Device, host_memory: int | None = None) -> Iterator[Non
 
 
 def host_bytes() -> int:
+    """The memory that this process may use: the host's, or its container's or job's limit."""
     if (planned := _planned_host.get()) is not None:
         return planned
     if not hasattr(os, "sysconf"):
         return 16 * 10**9
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    # SLURM counts in MiB, and 0 means no limit. Not every cluster puts its jobs in control groups.
+    per_node, per_cpu, cpus = (
+        int(os.environ.get(f"SLURM_{name}") or 0)
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    return min(physical, 2**20 * (per_node or per_cpu * cpus) or physical, *_group_limits())
+
+
+def _group_limits() -> Iterator[int]:
+    """The memory limits of this process's Linux control groups and of all that contain them."""
+    for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers in _LIMIT_FILES:
+            group = Path(name.lstrip("/"))
+            for folder in (group, *group.parents):
+                # A container sees only the root, and a group with no limit holds "max".
+                with contextlib.suppress(OSError, ValueError):
+                    limit = GROUPS / controllers / folder / _LIMIT_FILES[controllers]
+                    yield int(limit.read_text())

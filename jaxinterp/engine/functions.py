@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -22,10 +22,11 @@ class UserFunction:
     """A function of a NamedArray, called on plain arrays.
 
     jit knows a function by its identity alone, so one that reads a global or a closure would go on
-    using the first value that it saw. `fingerprint` holds what it computes now.
+    using the first value that it saw. `fingerprint` holds what it computes now, and stands for
+    the function, so that a lambda that is written in a loop compiles once.
     """
 
-    fn: Callable[[Any], Any]
+    fn: Callable[[Any], Any] = field(compare=False)
     takes: tuple[str, ...]
     gives: tuple[str, ...]
     prompts: int  # how many it must see. A chunk may have more, to fill out a mesh.
@@ -40,20 +41,30 @@ class UserFunction:
         example: jax.ShapeDtypeStruct,
     ) -> "UserFunction":
         plain = cls(fn, takes, gives, example.shape[0])
-        traced = jax.make_jaxpr(lambda x: plain(x))(example)  # a new lambda, so that it is traced
-        programs = [traced]
-        # A custom derivative is not part of the program, and may close over values of its own.
-        if "custom_" in str(traced):
-            with contextlib.suppress(TypeError, ValueError):  # then nothing can differentiate it
-                programs.append(jax.make_jaxpr(jax.grad(lambda x: plain(x).sum()))(example))
-        digest = hashlib.sha256(str(programs).encode())
+        programs = plain._programs(example)
+        if takes == gives:  # an edit also sees each token after the prompt alone, if it reaches any
+            with contextlib.suppress(Exception):
+                shape = example.shape[0], 1, *example.shape[2:]
+                programs += plain._programs(jax.ShapeDtypeStruct(shape, example.dtype))
+        text = str(programs)
+        digest = hashlib.sha256(text.encode())
         for constant in _constants(programs):
             if isinstance(constant, jax.core.Tracer):
                 return replace(plain, fingerprint=object())
             if isinstance(constant, jax.Array) and jnp.issubdtype(constant.dtype, _KEY):
                 constant = jax.random.key_data(constant)
             digest.update(np.asarray(constant).tobytes())
-        return replace(plain, fingerprint=digest.digest())
+        # The program does not show what a callback does, so only the same function may share it.
+        is_opaque = "callback" in text or any(program.effects for program in programs)
+        return replace(plain, fingerprint=(digest.digest(), fn if is_opaque else None))
+
+    def _programs(self, example: jax.ShapeDtypeStruct) -> list[ClosedJaxpr]:
+        programs = [jax.make_jaxpr(lambda x: self(x))(example)]  # a new lambda, so it is traced
+        # A custom derivative is not part of the program, and may close over values of its own.
+        if "custom_" in str(programs):
+            with contextlib.suppress(TypeError, ValueError):  # then nothing can differentiate it
+                programs.append(jax.make_jaxpr(jax.grad(lambda x: self(x).sum()))(example))
+        return programs
 
     def __call__(self, x: jax.Array) -> jax.Array:
         if len(x) == self.prompts:
