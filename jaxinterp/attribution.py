@@ -1,6 +1,7 @@
 """Gradient estimates of a sweep, from one backward pass."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -12,14 +13,18 @@ from jaxinterp.engine.jobs import open_job
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import PromptsLike
 from jaxinterp.model import Edits, Model
+from jaxinterp.nn.network import Network
 from jaxinterp.nn.relevance import Rule, check_rule, method_name
+from jaxinterp.storage.store import Progress
 from jaxinterp.sweeps.api import Over, check_chunk
 from jaxinterp.sweeps.exact import Exact
 from jaxinterp.sweeps.gradients import estimate_cells
 from jaxinterp.sweeps.ledger import Ledger, open_ledger
 from jaxinterp.sweeps.manifest import manifest
-from jaxinterp.sweeps.problem import Swept, by_edit, joined, pose_each, report_not_finite
+from jaxinterp.sweeps.problem import Problem, Swept, by_edit, joined, pose_each, report_not_finite
 from jaxinterp.sweeps.schedule import run_cells
+
+CHECKED_PROMPTS = 32  # when a store is opened
 
 
 def attribute(
@@ -62,9 +67,16 @@ def attribute(
         )
     network, template, chosen = problem.network, problem.template, np.zeros(len(cells), bool)
     method = method_name("attribution", rule)
+
+    def recompute(network: Network, stored: Progress, empty: Ledger) -> None:
+        with empty.split(len(problems)) as ledgers:
+            for each, ledger in zip(problems, ledgers, strict=True):
+                prompts = _prompts_to_check(each, stored)
+                estimate_cells(replace(each, network=network), ledger, job, 0, rule, prompts)
+
     with open_job(network, "attribute", memory, progress) as job:
         with open_ledger(
-            template, lambda: manifest(problems, method), network.mesh, store
+            template, lambda: manifest(problems, method), network, recompute, store
         ) as ledger:
             with ledger.split(len(problems)) as ledgers:
                 for each, own in zip(problems, ledgers, strict=True):
@@ -94,6 +106,17 @@ def attribute(
     if exact:
         result.coords["exact"] = tuple(cells.coords), chosen.reshape(cells.shape)
     return result
+
+
+def _prompts_to_check(problem: Problem, stored: Progress) -> np.ndarray | None:
+    """Stored prompts, from the shortest answer and prompt to the longest. None stands for all."""
+    if problem.has_function:
+        return None
+    scorer = problem.scorer
+    answer_lengths = np.count_nonzero(np.asarray(scorer.readout.weights), axis=(1, 2))
+    order = np.lexsort((scorer.batch.lengths, answer_lengths))
+    order = order[stored.done.any(0)[order]]
+    return order[np.linspace(0, len(order) - 1, min(CHECKED_PROMPTS, len(order))).astype(int)]
 
 
 def _agreement(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import multiprocessing
 import os
 import pickle
@@ -104,6 +105,14 @@ def features(model, **options):
     )
     edit = ji.zero(ji.at("features", layer=1, position=-1))
     return ji.sweep(model, BASE, edit, over="feature", metric=metric, **options)
+
+
+def round_rotation_otherwise(folder):
+    """Move the last bits of a model's rotary frequencies, as another processor's rounding does."""
+    config = json.loads((folder / "config.json").read_text())
+    rope = config.get("rope_parameters") or config
+    rope["rope_theta"] *= 1 + 1e-15
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def half_done(path):
@@ -214,6 +223,18 @@ def until_killed(path, chunk, pattern, count):
 
     os.replace = replace_or_die
     heads(tiny.load("llama"), store=path, chunk=chunk)
+
+
+def killed_while_writing(path):
+    from jaxinterp.files.output import write_atomic
+    from jaxinterp.storage.folders import JsonFolder
+
+    class Series(JsonFolder):
+        MANIFEST = "series.json"
+
+    with Series(path, {}, None):
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        write_atomic(path / "steps" / "step0.npz", b"half")
 
 
 def shard(path, index):

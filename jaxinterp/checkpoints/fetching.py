@@ -16,7 +16,7 @@ from jaxinterp.files.output import prepare_folder
 from jaxinterp.loading import sources
 from jaxinterp.loading.weights import WeightFiles
 from jaxinterp.storage.folders import hold, is_held
-from jaxinterp.storage.identity import digest
+from jaxinterp.storage.identity import digest, portable_spec
 
 
 @dataclass(frozen=True)
@@ -25,26 +25,46 @@ class Contents:
 
     matrices: dict[str, str]  # one for each
     vectors: str  # one for all gains and biases
-    description: str | None  # of the architecture and the tokenizer; the first release kept none
+    description: str | None = None  # of the architecture and the tokenizer, where it was kept
+    portable: str | None = None  # the same of `portable_spec`, which earlier releases lacked
+    borrowed: str = ""  # `borrowed_version` when it was read, which `agree` passes over
 
     def agree(self, other: "Contents") -> bool:
         """Whether all that is known of both is the same."""
         known = self.description is not None and other.description is not None
-        if known and self.description != other.description:
+        same_portable = self.portable is not None and self.portable == other.portable
+        if known and self.description != other.description and not same_portable:
             return False
         return (self.matrices, self.vectors) == (other.matrices, other.vectors)
 
 
-def read_contents(files: sources.Fetched) -> Contents:
+def fetch_contents(source: sources.Source) -> tuple[sources.Fetched, Contents]:
+    borrowed, files = borrowed_version(source), sources.fetch(source)
     tensors = WeightFiles(files.spec, files.weights, files.label).tensors
     digests = {name: tensors[name].digest() for name in sorted(tensors)}
     matrices = {name: d for name, d in digests.items() if len(tensors[name].shape) == 2}
     vectors = "".join(d for name, d in digests.items() if name not in matrices)
-    tokenizer = [path.read_bytes() for path in tokenizer_files(files)]
-    return Contents(matrices, digest(vectors), digest([files.spec, files.end_ids, tokenizer]))
+    tokenizer = tokenizer_bytes(files)
+    description, portable = (
+        digest([spec, files.end_ids, tokenizer]) for spec in (files.spec, portable_spec(files.spec))
+    )
+    return files, Contents(matrices, digest(vectors), description, portable, borrowed)
 
 
-def tokenizer_files(files: sources.Fetched) -> list[Path]:
+def borrowed_version(source: sources.Source) -> str:
+    """A hash of what it takes from elsewhere: an adapter's base, or the run's tokenizer. Or ""."""
+    plan = sources.plan(source)
+    has_tokenizer = plan.tokenizer is None or source.files.keys() & sources.VOCABULARIES
+    if plan.base is source and has_tokenizer:
+        return ""
+    return digest([plan.base.version, tokenizer_bytes(plan)])
+
+
+def tokenizer_bytes(files: sources.Fetched | sources.Plan) -> list[bytes]:
+    return [path.read_bytes() for path in tokenizer_files(files)]
+
+
+def tokenizer_files(files: sources.Fetched | sources.Plan) -> list[Path]:
     paths = sorted(files.tokenizer.iterdir()) if files.tokenizer else []
     return [path for path in paths if path.name in sources.TOKENIZER_FILES]
 
@@ -65,8 +85,7 @@ class Fetch:
     def _work(self, checkpoint: Checkpoint) -> None:
         try:
             source = sources.open_source(checkpoint.model, checkpoint.revision, self.folder)
-            files = sources.fetch(source)
-            self.future.set_result((files, read_contents(files)))
+            self.future.set_result(fetch_contents(source))
         except BaseException as error:
             self.future.set_exception(error)
 

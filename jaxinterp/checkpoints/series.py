@@ -23,13 +23,14 @@ from jaxinterp.checkpoints.store import Outcome, SeriesFolder, elsewhere, stored
 from jaxinterp.checkpoints.values import as_dataset
 from jaxinterp.errors import InputError
 from jaxinterp.files.owned import SERIES_STORE, check_outputs
-from jaxinterp.loading import adapters, sources
+from jaxinterp.loading import sources
 from jaxinterp.loading.networks import check_dtype, load_tokenizer, read_network
 from jaxinterp.model import Model
 from jaxinterp.nn.sharding import make_mesh
 from jaxinterp.storage.folders import Shard, check_shard
 from jaxinterp.storage.identity import digest
 from jaxinterp.storage.nested import keeping_sweeps
+from jaxinterp.storage.recheck import Arrays, require_unchanged, with_nudged_copies
 
 
 def run(
@@ -55,14 +56,17 @@ def run(
     - `stale`: it has a single weight file beside an index of shards, so one of them is out of date.
 
     `store` is a folder that makes the run resumable, and gets the result as `result.zarr`. It
-    knows the analysis by `fn`'s code and the values that it reads, or by `key` if that is given.
+    knows the analysis by `fn`'s code and the values that it reads, and is refused unless `fn` still
+    gives its latest stored result. With `key`, you vouch for the analysis and nothing is run again.
     `shard=(i, n)` computes the i-th of n shares of the steps, into a store that all share. Steps
     that other shards have yet to finish are NaN, and `attrs["complete"]` is then False.
     With `delete_downloads`, files not already in the hub cache are deleted once they are loaded.
     `progress` prints a line per checkpoint, by default only on a terminal.
     """
     series = Series(model, fn, dtype=dtype, mesh=mesh, progress=progress)
-    with series.run(steps, store, shard, key, delete_downloads=delete_downloads) as result:
+    with series.run(
+        steps, store, shard, key, delete_downloads=delete_downloads, recheck=key is None
+    ) as result:
         return result
 
 
@@ -100,6 +104,7 @@ class Series:
         key: object,
         *,
         delete_downloads: bool,
+        recheck: bool = True,
     ) -> Iterator[Any]:
         """Gives the result while the store is locked, so that more may be written beside it."""
         shard = check_shard(shard, store)
@@ -120,6 +125,8 @@ class Series:
             if delete_downloads and sources.local_folder(self.model) is None:
                 cache = self.folder.downloads if self.folder else None
                 scratch = cache or stack.enter_context(fetching.private_cache())
+            if self.folder is not None and recheck:
+                self._recheck(self.folder, scratch and scratch / self.folder.job)
             self._compute_all(own, scratch)
             if self.folder is not None:
                 # Shards finish one at a time, so the last of them sees the work of all.
@@ -129,10 +136,32 @@ class Series:
                         self.outcomes[checkpoint] = found
             yield self._join(checkpoints)
 
+    def _recheck(self, folder: SeriesFolder, scratch: Path | None) -> None:
+        """Refuse the store if `fn` no longer gives its latest result from the same files."""
+        stored = [(c, kept) for c in find(self.model) if (kept := folder.read(c)) is not None]
+        if not stored:
+            return
+        checkpoint, kept = max(reversed(stored), key=lambda pair: pair[1].is_of(pair[0]))
+        fetch = Fetch(checkpoint, scratch)
+        try:
+            files, contents = fetch.future.result()
+            if not kept.contents.agree(contents):
+                return  # its files have changed, so it is computed again
+            model = self._load(files)
+        except (InputError, OSError):
+            return  # there is nothing to compare with
+        finally:
+            fetch.discard()
+        if self.progress:
+            print(f"Checking the stored {checkpoint.revision}", file=sys.stderr, flush=True)
+        models = with_nudged_copies(model, self.dtype.name)
+        runs = (_arrays(as_dataset(self.fn(each))[0]) for each in models)
+        require_unchanged(folder.path, _arrays(kept.values), runs)
+
     def _compute_all(self, checkpoints: list[Checkpoint], scratch: Path | None) -> None:
         for checkpoint in checkpoints:
             kept = self.folder.read(checkpoint) if self.folder else None
-            if kept is not None and kept.is_of(checkpoint) and not _lacks_adapter(kept, checkpoint):
+            if kept is not None and kept.is_of(checkpoint):
                 self.outcomes[checkpoint] = kept
         todo = [checkpoint for checkpoint in checkpoints if checkpoint not in self.outcomes]
         with contextlib.closing(fetching.ahead(todo, scratch)) as fetches:
@@ -143,8 +172,6 @@ class Series:
                     self.folder.write(checkpoint, outcome)
                 elif self.folder is not None:
                     self.folder.write_broken(checkpoint, str(outcome))
-                if self._weights:  # a model in a reference cycle must go before the next one loads
-                    gc.collect()
 
     def _compute(self, checkpoint: Checkpoint, fetch: Fetch, count: str) -> Outcome | str:
         try:
@@ -169,10 +196,12 @@ class Series:
         return Outcome(values, single, contents, stale, checkpoint.version)
 
     def _load(self, files: sources.Fetched) -> Model:
+        if self._weights:  # a model in a reference cycle must go before the next one loads
+            gc.collect()
         network = read_network(files, self.dtype, self.mesh)
         self._weights.update(enumerate(jax.tree.leaves(network)))
         # The name and the tokenizer are static, so a user's own jit needs them to stay the same.
-        key = digest([path.read_bytes() for path in fetching.tokenizer_files(files)])
+        key = digest(fetching.tokenizer_bytes(files))
         if key not in self._tokenizers:
             self._tokenizers[key] = load_tokenizer(files.tokenizer)
         return Model(
@@ -237,9 +266,5 @@ class Series:
             )
 
 
-def _lacks_adapter(kept: Outcome, checkpoint: Checkpoint) -> bool:
-    """Whether it is from the first release, which passed over an adapter beside the weights."""
-    if kept.contents.description is not None:
-        return False
-    folder = sources.local_folder(checkpoint.model)
-    return folder is not None and (folder / checkpoint.revision / adapters.CONFIG_FILE).exists()
+def _arrays(values: xr.Dataset) -> Arrays:
+    return {str(name): variable.values for name, variable in values.variables.items()}

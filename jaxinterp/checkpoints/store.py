@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxinterp.checkpoints.fetching import Contents, read_contents
+from jaxinterp.checkpoints.fetching import Contents, borrowed_version, fetch_contents
 from jaxinterp.checkpoints.listing import Checkpoint, find
 from jaxinterp.errors import InputError
 from jaxinterp.files.output import replacing_folder, write_atomic
-from jaxinterp.loading import sources
+from jaxinterp.loading import adapters, sources
 from jaxinterp.storage.folders import JsonFolder
 from jaxinterp.storage.identity import digest
 
@@ -38,7 +38,19 @@ class Outcome:
     copy: str | None = None  # the version of the last files that were found to equal those
 
     def is_of(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint.version in (self.version, self.copy)
+        """Whether the checkpoint's files, and those that it borrows, are untouched since."""
+        if checkpoint.version not in (self.version, self.copy):
+            return False
+        if not self.contents.borrowed and sources.local_folder(checkpoint.model) is None:
+            return True
+        try:
+            source = sources.open_source(checkpoint.model, checkpoint.revision)
+            # The first release passed over an adapter beside the weights.
+            if self.contents.description is None and adapters.CONFIG_FILE in source.files:
+                return False
+            return borrowed_version(source) == self.contents.borrowed
+        except (InputError, OSError):
+            return False
 
 
 class SeriesFolder(JsonFolder):
@@ -78,10 +90,13 @@ class SeriesFolder(JsonFolder):
             {e["name"]: (e["dims"], e["data"], e["attrs"]) for e in layout[group]}
             for group in ("data_vars", "coords")
         )
+        contents = {
+            f.name: header[f.name] for f in dataclasses.fields(Contents) if f.name in header
+        }
         return Outcome(
             xr.Dataset(variables, coords, layout["attrs"]),
             header["single"],
-            Contents(header["matrices"], header["vectors"], header.get("description")),
+            Contents(**contents),
             header["stale"],
             header["version"],
             header.get("copy"),
@@ -157,8 +172,8 @@ def stored_name(store: Path, model: str) -> str:
         if outcome.is_of(elsewhere(checkpoint)):
             return first
         try:
-            files = sources.fetch(sources.open_source(model, checkpoint.revision))
-            return first if outcome.contents.agree(read_contents(files)) else model
+            _, contents = fetch_contents(sources.open_source(model, checkpoint.revision))
+            return first if outcome.contents.agree(contents) else model
         except (InputError, OSError):  # a broken checkpoint tells nothing
             continue
     return model

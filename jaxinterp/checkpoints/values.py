@@ -17,14 +17,21 @@ RESERVED = ("step", "stage", "revision", "broken", "duplicate", "stale")
 def as_dataset(value: Any) -> tuple[xr.Dataset, bool]:
     """A function's result as host arrays, and whether it was a single array."""
     single = not isinstance(value, xr.Dataset | dict)
+    keys = list(map(str, value)) if isinstance(value, dict) else []
     if isinstance(value, dict):
         value = _merge({str(name): _as_array(part) for name, part in value.items()})
     elif single:
         array = _as_array(value)
-        name = (
-            array.name if isinstance(array.name, str) and array.name not in array.coords else None
+        has_name = isinstance(array.name, str) and array.name not in (*array.coords, *array.dims)
+        value = array.to_dataset(name=(has_name and array.name) or "result")
+    # xarray takes a variable that is named after an axis or a coordinate for mere labels.
+    lost = [key for key in keys if key not in value.data_vars]
+    lost += [axis for axis in value.dims if value[axis].dims != (axis,)]
+    if lost:
+        raise InputError(
+            f"The function's result {lost[0]!r} has the name of an axis or a coordinate. Give it "
+            f"another key, such as 'by_{lost[0]}'."
         )
-        value = array.to_dataset(name=name or "result")
     if not value.data_vars:
         raise InputError("The function returned no values. Return at least one array or number.")
     if taken := [name for name in RESERVED if name in value.variables or name in value.dims]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -32,13 +33,14 @@ from jaxinterp.nn.attention import Streams
 from jaxinterp.nn.block import Block
 from jaxinterp.nn.context import Context, Heads, Stream
 from jaxinterp.nn.ends import FinalNorm
-from jaxinterp.nn.network import Packed
+from jaxinterp.nn.network import Network, Packed
 from jaxinterp.nn.products import einsum, wide
 from jaxinterp.nn.relevance import Rule, check_rule, method_name
 from jaxinterp.nn.sharding import replicate, split_work, to_host
 from jaxinterp.nn.site import Tap
-from jaxinterp.storage.identity import weights_digest
-from jaxinterp.sweeps.ledger import open_ledger
+from jaxinterp.storage.identity import weights_identity
+from jaxinterp.storage.store import Progress
+from jaxinterp.sweeps.ledger import Ledger, open_ledger
 from jaxinterp.sweeps.manifest import metric_digest, prompts_digest
 from jaxinterp.sweeps.problem import report_not_finite
 
@@ -99,20 +101,31 @@ def attribute_edges(
     blank = np.broadcast_to(np.array(np.nan, wide(network.dtype)), (*real.shape, parts))
     template = xr.DataArray(blank, coords | {"part": np.arange(parts)})
 
+    rows_of_parts = np.array_split(np.arange(count), parts)
+
+    def fill(network: Network, ledger: Ledger, todo: np.ndarray, share: float) -> None:
+        scoring = _Scoring(replace(pairs, network=network), shares, rule, job)
+        if scoring.baseline is not None:
+            sums = np.array([scoring.baseline[rows].sum() for rows in rows_of_parts])
+            ledger.write_baseline(np.arange(parts), sums, np.full(parts, np.nan))
+        for part in todo:
+            scores, baseline = scoring.summed(rows_of_parts[part], share / len(todo))
+            column, scores = np.array([part]), np.where(real, scores, np.nan)
+            ledger.write_baseline(column, np.array([baseline]), np.array([np.nan]))
+            ledger.write(np.arange(real.size), column, scores.reshape(-1, 1))
+
+    def recompute(network: Network, stored: Progress, empty: Ledger) -> None:
+        fill(network, empty, np.flatnonzero(stored.done.any(0))[:1], 0)
+
     with (
         open_job(network, "attribute_edges", memory, progress) as job,
-        open_ledger(template, lambda: _manifest(pairs, steps, rule), network.mesh, store) as ledger,
+        open_ledger(
+            template, lambda: _manifest(pairs, steps, rule), network, recompute, store
+        ) as ledger,
     ):
         todo = np.flatnonzero(~(ledger.progress.done.all(0) & ledger.progress.baseline_done))
-        scoring = _Scoring(pairs, shares, rule, job) if len(todo) else None
-        for part in todo:
-            assert scoring is not None
-            rows, column = np.array_split(np.arange(count), parts)[part], np.array([part])
-            scores, baseline = scoring.summed(rows, 1 / len(todo))
-            ledger.write_baseline(column, np.array([baseline]), np.array([np.nan]))
-            ledger.write(
-                np.arange(real.size), column, np.where(real, scores, np.nan).reshape(-1, 1)
-            )
+        if len(todo):
+            fill(network, ledger, todo, 1)
         found = ledger.finish({"metric": name})
     scores = (found.values.sum(1) / count).reshape(real.shape)
     report_not_finite(scores, real, name)
@@ -129,7 +142,7 @@ def attribute_edges(
 def _manifest(pairs: Pairs, steps: int | None, rule: Rule) -> dict[str, Any]:
     return {
         "method": method_name("edge attribution", rule),
-        "weights": weights_digest(pairs.network),
+        **weights_identity(pairs.network),
         "dtype": pairs.network.dtype_name,
         "tokens": prompts_digest(pairs.scorer.batch),
         "source": prompts_digest(pairs.source),

@@ -17,6 +17,7 @@ import filelock
 
 from jaxinterp.errors import InputError
 from jaxinterp.files.output import prepare_folder, remove_partials, write_atomic
+from jaxinterp.storage.identity import PORTABLE_WEIGHTS
 
 Shard = tuple[int, int]  # (i, n): the i-th of n shares of the work
 
@@ -78,7 +79,10 @@ class ResultFolder:
         # A run that stopped before its first result, often on a mistake, has nothing to protect.
         if not in_use and not self.has_results():
             return
-        differences = []
+        differences, unknown = [], {*unknown, PORTABLE_WEIGHTS}
+        portable = stored.settings.get(PORTABLE_WEIGHTS)  # earlier releases kept none
+        if portable is not None and portable == self.settings.get(PORTABLE_WEIGHTS):
+            unknown.add("weights")
         for key in {**self.settings, **stored.settings}:
             old, new = stored.settings.get(key), self.settings.get(key)
             if key not in unknown and old != new:

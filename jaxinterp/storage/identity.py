@@ -20,6 +20,7 @@ import numpy as np
 
 from jaxinterp.arrays import is_named, sizes
 from jaxinterp.nn.network import Network
+from jaxinterp.nn.spec import Spec
 from jaxinterp.storage.covered import covered, home, later_fields, module_name
 
 # Code from these is known by its name, so that an upgrade does not orphan a store.
@@ -29,6 +30,7 @@ _LIBRARIES = sys.stdlib_module_names | {
 }
 _ATOMS = (type(None), type(...), bool, int, float, complex, str, bytes, range)
 _checksums: dict[int, int] = {}  # by the id of a living array
+PORTABLE_WEIGHTS = "portable_weights"  # a key of manifests
 
 
 def digest(value: object) -> str:
@@ -44,6 +46,23 @@ def weights_digest(network: Network) -> str:
     leaves = jax.tree.leaves((network.outer, network.blocks))
     weights = [(x.shape, x.dtype.name, _checksum(x)) for x in leaves]
     return digest([network.spec, weights, *later_fields(network).items()])
+
+
+def weights_identity(network: Network) -> dict[str, str]:
+    """What a manifest says of a model. Either hash is enough to know it again."""
+    portable = dataclasses.replace(network, spec=portable_spec(network.spec))
+    return {"weights": weights_digest(network), PORTABLE_WEIGHTS: weights_digest(portable)}
+
+
+def portable_spec(spec: Spec) -> Spec:
+    """With rotary frequencies in float32, since their last bit depends on the processor."""
+    layers = []
+    for attention in spec.attention:
+        if (rope := attention.rope) is not None:
+            rounded = np.array(rope.frequencies, np.float32).tolist()
+            rope = dataclasses.replace(rope, frequencies=tuple(rounded))
+        layers.append(dataclasses.replace(attention, rope=rope))
+    return dataclasses.replace(spec, attention=tuple(layers))
 
 
 def _checksum(array: jax.Array) -> int:

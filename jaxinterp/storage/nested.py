@@ -9,7 +9,7 @@ from pathlib import Path
 import xarray as xr
 
 from jaxinterp.errors import InputError
-from jaxinterp.storage.identity import digest
+from jaxinterp.storage.identity import PORTABLE_WEIGHTS, digest
 from jaxinterp.storage.store import describe_axes
 
 _current: ContextVar[tuple[Path, Iterator[int]] | None] = ContextVar("nested", default=None)
@@ -36,5 +36,6 @@ def nested_store(
         axes = describe_axes(template)
     except InputError:  # no store can hold these axes, and the user asked for none
         return None
+    settings = {key: value for key, value in manifest().items() if key != PORTABLE_WEIGHTS}
     # The number keeps two sweeps apart even if they differ only in what a hash cannot see.
-    return folder / f"{next(calls)}-{digest([manifest(), axes])}"
+    return folder / f"{next(calls)}-{digest([settings, axes])}"

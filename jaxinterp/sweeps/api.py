@@ -1,8 +1,9 @@
 """`sweep`."""
 
+import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -15,11 +16,12 @@ from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import PromptsLike
 from jaxinterp.interventions.selections import Selection
 from jaxinterp.model import Edits, Model
+from jaxinterp.nn.network import Network
 from jaxinterp.storage.folders import check_shard
 from jaxinterp.storage.store import Progress
 from jaxinterp.sweeps import summary
 from jaxinterp.sweeps.exact import Exact
-from jaxinterp.sweeps.ledger import open_ledger, pooled
+from jaxinterp.sweeps.ledger import Ledger, open_ledger, pooled
 from jaxinterp.sweeps.manifest import manifest
 from jaxinterp.sweeps.problem import (
     EditAxis,
@@ -35,6 +37,8 @@ from jaxinterp.sweeps.tiles import Kind
 
 Axis = str | Mapping[str, Mapping[Any, Selection]]
 Over = Axis | Sequence[Axis]
+
+CHECKED_CELLS = 8  # of each edit, when a store is opened
 
 
 def sweep(
@@ -117,9 +121,16 @@ def run_sweep(
     if not options.per_prompt:
         parts = summary.parts(problems)
         template, fill = summary.template(problem, parts), partial(summary.run_parts, parts)
+
+    def recompute(network: Network, stored: Progress, empty: Ledger) -> None:
+        with Ledger(stored).split(len(kinds)) as olds, empty.split(len(kinds)) as news:
+            for kind, old, new in zip(map(copy.copy, kinds), olds, news, strict=True):
+                kind.problem = replace(kind.problem, network=network)
+                fill(kind, _cells_to_check(kind.problem, old.progress), new, job, options.chunk, 0)
+
     with (
         open_job(network, kinds[0].name, options.memory, options.progress) as job,
-        open_ledger(template, manifest, network.mesh, options.store, options.shard) as ledger,
+        open_ledger(template, manifest, network, recompute, options.store, options.shard) as ledger,
     ):
         with ledger.split(len(kinds)) as ledgers:
             for kind, cells, own in zip(kinds, by_edit(todo, problems), ledgers, strict=True):
@@ -137,6 +148,22 @@ def run_sweep(
         counted = problem.cells.measured.any(1) & found.done.reshape(result.size, -1).all(1)
         report_not_finite(result.values.ravel(), np.asarray(counted), problem.scorer.name)
     return result.assign_attrs(attrs, complete=bool(found.done.all()))
+
+
+def _cells_to_check(problem: Problem, stored: Progress) -> np.ndarray:
+    """Stored cells of large and of small effect in turn, spread over the labels of every axis."""
+    cells = problem.cells
+    with np.errstate(invalid="ignore"):
+        effects = np.abs(stored.values - stored.baseline).reshape(len(cells), -1)
+    order = np.argsort(np.fmax.reduce(effects, 1), kind="stable")
+    order = order[(stored.done.reshape(len(cells), -1).any(1) & cells.live.any(1))[order]]
+    labels = np.indices(cells.shape).reshape(-1, len(cells))[:, order]
+    repeats = np.zeros(len(order))  # how many labels each cell shares with the chosen cells
+    for turn in range(min(CHECKED_CELLS, len(order))):
+        chosen = np.flatnonzero(repeats == repeats.min())[0 if turn % 2 else -1]
+        repeats += (labels == labels[:, [chosen]]).sum(0)
+        repeats[chosen] = np.inf
+    return np.sort(order[np.isinf(repeats)])
 
 
 def check_chunk(chunk: Any) -> None:

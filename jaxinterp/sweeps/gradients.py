@@ -36,7 +36,15 @@ class _Seed(NamedTuple):
     gradient: AnyHidden
 
 
-def estimate_cells(problem: Problem, ledger: Ledger, job: Job, share: float, rule: Rule) -> None:
+def estimate_cells(
+    problem: Problem,
+    ledger: Ledger,
+    job: Job,
+    share: float,
+    rule: Rule,
+    among: np.ndarray | None = None,
+) -> None:
+    """Fill the ledger for all prompts, or for those `among`."""
     network, cells, now = problem.network, problem.cells, ledger.progress
     lengths, seed = problem.scorer.batch.lengths, None
     changing = {
@@ -55,6 +63,7 @@ def estimate_cells(problem: Problem, ledger: Ledger, job: Job, share: float, rul
         every = job.gather(lengths, lambda n: need(problem, n), hidden, share / 3)
         seed, share = _seed(network, problem.scorer, every), 2 * share / 3
         seed = seed._replace(gradient=to_host(network.mesh, seed.gradient))
+        ledger.write_baseline(ledger.rows, seed.baseline, np.full(len(lengths), np.nan))
 
     def work(chunk: Chunk) -> None:
         if done(chunk.own):
@@ -70,7 +79,7 @@ def estimate_cells(problem: Problem, ledger: Ledger, job: Job, share: float, rul
         values = np.where(cells.live[:, rows], effects, 0) + baseline
         ledger.write(np.arange(len(cells)), rows, np.where(cells.measured[:, rows], values, np.nan))
 
-    job.run(lengths, lambda length: need(problem, length), work, share)
+    job.run(lengths, lambda length: need(problem, length), work, share, among)
 
 
 def need(problem: Problem, length: int) -> Need:

@@ -11,11 +11,12 @@ import jax
 import numpy as np
 import xarray as xr
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh
 from jaxtyping import Bool, Float
 
 from jaxinterp.errors import InputError
+from jaxinterp.nn.network import Network
 from jaxinterp.storage.nested import nested_store
+from jaxinterp.storage.recheck import Arrays, require_unchanged, with_nudged_copies
 from jaxinterp.storage.store import Progress, Store
 
 
@@ -132,10 +133,16 @@ def _spans(rows: np.ndarray) -> Iterator[tuple[slice, slice]]:
 def open_ledger(
     template: xr.DataArray,
     manifest: Callable[[], Mapping[str, Any]],
-    mesh: Mesh | None,
+    network: Network,
+    recompute: Callable[[Network, Progress, Ledger], None],
     path: str | PathLike[str] | None,
     shard: tuple[int, int] | None = None,
 ) -> Iterator[Ledger]:
+    """A ledger that holds what the store at `path` does, once that is checked.
+
+    `recompute(network, stored, empty)` computes the baseline and a few of the stored entries again,
+    into an empty ledger. If they differ from the stored ones, the store is refused.
+    """
     if path is None:
         path = nested_store(manifest, template)
     if path is None:
@@ -144,7 +151,7 @@ def open_ledger(
     if not isinstance(path, str | PathLike) or not str(path):
         raise InputError(f"store={path!r} must be the path of a folder.")
     # Every host makes the manifest, since the weights' checksum is a computation that all join.
-    settings, hosts = manifest(), mesh is not None and jax.process_count() > 1
+    settings, hosts = manifest(), network.mesh is not None and jax.process_count() > 1
     with contextlib.ExitStack() as stack:
         store, progress, failure = None, None, None
         if not hosts or jax.process_index() == 0:
@@ -163,4 +170,23 @@ def open_ledger(
             progress = Progress(*map(np.array, arrays))
         if failure is not None:
             raise failure
+
+        def computed(network: Network) -> Progress:
+            empty = Ledger.empty(template)
+            empty.progress.noise[:] = 0  # which spares the runs that estimate it
+            recompute(network, progress, empty)
+            return empty.progress
+
+        if progress.baseline_done.any():
+            _check(path, progress, map(computed, with_nudged_copies(network, network.dtype_name)))
         yield Ledger(progress, store)
+
+
+def _check(path: str | PathLike[str], stored: Progress, runs: Iterator[Progress]) -> None:
+    fresh = next(runs)
+    entries, prompts = stored.done & fresh.done, stored.baseline_done & fresh.baseline_done
+
+    def shared(progress: Progress) -> Arrays:
+        return {"baseline": progress.baseline[prompts], "result": progress.values[entries]}
+
+    require_unchanged(path, shared(stored), map(shared, itertools.chain([fresh], runs)))

@@ -14,7 +14,7 @@ from jaxinterp.engine.scoring import Scorer
 from jaxinterp.interventions.prompts import Batch
 from jaxinterp.interventions.selections import Selection
 from jaxinterp.storage.covered import covered, later_fields
-from jaxinterp.storage.identity import digest, weights_digest
+from jaxinterp.storage.identity import digest, weights_identity
 from jaxinterp.sweeps.problem import Problem
 
 
@@ -25,7 +25,7 @@ def manifest(problems: Sequence[Problem], method: str) -> dict[str, Any]:
     given = [region.selection for region in cells.regions] if cells.given else []
     return {
         "method": method,
-        "weights": weights_digest(problem.network),
+        **weights_identity(problem.network),
         "dtype": problem.network.dtype_name,
         "tokens": prompts_digest(scorer.batch),
         "edit": ", ".join(_edit(each.edit) for each in problems),

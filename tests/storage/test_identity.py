@@ -15,7 +15,7 @@ from fixtures import released
 import jaxinterp as ji
 from jaxinterp.interventions.prompts import Batch
 from jaxinterp.storage import covered
-from jaxinterp.storage.identity import digest, weights_digest
+from jaxinterp.storage.identity import PORTABLE_WEIGHTS, digest, weights_digest
 
 THEN = json.loads((released.HERE / "hashes-v1.json").read_text())
 # With AVX-512, NumPy rounds one of this model's rotary frequencies the other way. The first release
@@ -43,7 +43,10 @@ def test_values_keep_their_hashes():
 
 
 def test_sweeps_keep_their_manifests(tmp_path):
-    assert released.manifests(tmp_path) == THEN["manifests"]
+    manifests = released.manifests(tmp_path)
+    for manifest in manifests.values():
+        del manifest[PORTABLE_WEIGHTS]  # a later key, which a store need not have
+    assert manifests == THEN["manifests"]
 
 
 def test_a_users_function_keeps_its_hash():
