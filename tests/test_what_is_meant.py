@@ -2,11 +2,14 @@
 
 import pickle
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import jaxinterp as ji
+from jaxinterp.engine import streaming
+from jaxinterp.model import codec
 
 PROMPTS, SOURCES, ANSWERS = ["12+34=", "1+2+3="], ["41+34=", "7+2+3="], ["46", "6"]
 METRIC = ji.metrics.log_prob(ANSWERS)
@@ -156,3 +159,18 @@ def test_numpy_refuses_a_named_array(model):
         np.asarray(recording)
     assert np.asarray(recording[{"prompt": 0, "position": 0, "embed": 0}]).dtype == np.float32
     assert (np.float32(2) * recording).named_shape == recording.named_shape
+
+
+@pytest.mark.parametrize(
+    "metric", [lambda x: x[:, -1, 46], lambda x: jax.nn.softmax(x), lambda x: x.shape[0]]
+)
+def test_a_metric_that_takes_a_plain_array_is_told_to_unwrap(model, metric):
+    with pytest.raises(ji.InputError, match=r"x.unwrap\('prompt', 'position', 'vocab'\)"):
+        ji.measure(model, PROMPTS, metric=metric)
+
+
+def test_a_corpus_keeps_the_ids_that_its_mask_calls_real(model):
+    end = model.tokenizer.eos_token_id
+    texts = ji.Prompts([[1, 2, end], [1, 2, 3]], attention_mask=[[1] * 3] * 2)
+    (part,) = streaming.parts(codec(model), texts, False, None)
+    assert part.batch.tokens.tolist() == texts.items

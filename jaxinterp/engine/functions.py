@@ -75,7 +75,15 @@ class UserFunction:
     def _checked(self, x: jax.Array) -> jax.Array:
         what = f"The result of {getattr(self.fn, '__name__', 'your function')}"
         shape = tuple(x.shape[self.takes.index(axis)] for axis in self.gives)
-        result = self.fn(named(x, *self.takes))
+        try:
+            result = self.fn(named(x, *self.takes))
+        except (TypeError, IndexError, ValueError, AttributeError) as error:
+            axes = ", ".join(map(repr, self.takes))
+            raise InputError(
+                f"{what} could not be computed: {str(error).strip():.300}\nIt is given a "
+                f"NamedArray. Index that by name, as in x[{{{self.takes[-1]!r}: 0}}], or take a "
+                f"plain array with x.unwrap({axes}) and name the result with ji.named."
+            ) from error
         # An edit may broadcast, but a metric without a `prompt` axis has mixed the prompts.
         is_edit = self.takes == self.gives
         if is_named(result):

@@ -30,6 +30,7 @@ def parts(codec: Codec, texts: Any, truncate: bool | int, bos: bool | None) -> I
     context = codec.spec.context
     if not isinstance(truncate, int | np.integer) or not (truncate is False or truncate >= 1):
         raise InputError(f"truncate={truncate!r} must be True, False or a number of tokens.")
+    is_unpadded = False  # whether an attention mask has said so
     if isinstance(texts, Prompts | str | Mapping) or is_named(texts):
         prompts = as_prompts(texts, bos)
         if prompts.positions or prompts.spans:
@@ -39,7 +40,7 @@ def parts(codec: Codec, texts: Any, truncate: bool | int, bos: bool | None) -> I
                 )
             yield Part(codec.batch(prompts), np.arange(len(prompts)))
             return
-        texts, bos = prompts.items, prompts.bos
+        texts, bos, is_unpadded = prompts.items, prompts.bos, prompts._masked
     if not isinstance(texts, Iterable):
         raise InputError(f"The texts are {texts!r:.80}. Give a list or an iterator of them.")
     limit = context if isinstance(truncate, bool) else min(int(truncate), context)
@@ -47,7 +48,7 @@ def parts(codec: Codec, texts: Any, truncate: bool | int, bos: bool | None) -> I
     unlimited = Codec(replace(codec.spec, context=sys.maxsize), codec.tokenizer)
     first = 0
     for items in _groups(_clipped(unlimited, item, limit) for item in texts):
-        rows = _encoded(unlimited, items, bos, first)
+        rows = _encoded(unlimited, items, bos, first, is_unpadded)
         lengths = np.array([len(row) for row in rows])
         if not truncate and lengths.max() > limit:
             raise InputError(
@@ -87,9 +88,12 @@ def _groups(items: Iterable[Any]) -> Iterator[list[Any]]:
         yield group
 
 
-def _encoded(codec: Codec, items: list[Any], bos: bool | None, first: int) -> list[list[int]]:
+def _encoded(
+    codec: Codec, items: list[Any], bos: bool | None, first: int, is_unpadded: bool
+) -> list[list[int]]:
     try:
-        prompts = Prompts(items, bos=bos)
+        mask = [[1] * len(ids) for ids in items] if is_unpadded else None
+        prompts = Prompts(items, bos=bos, attention_mask=mask)
         if isinstance(items[0], str):
             rows = codec.encode(prompts)
         else:
