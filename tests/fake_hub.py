@@ -22,11 +22,19 @@ class Hub(ThreadingHTTPServer):
         self.drops = {}  # (revision, file): how many downloads to cut off halfway
         self.failure = None  # (status, error code) to give to every request
         self.hiccups = []  # statuses to give to the next requests, one each; None hangs up
+        self.pushes = {}  # file: the files that "main" has once that one has been downloaded
 
     def add(self, revision, folder):
         self.revisions[revision] = {path.name: path.read_bytes() for path in folder.iterdir()}
 
+    def push(self, files):
+        """Move "main" on. Its last commit can still be asked for, by its hash."""
+        self.revisions[self.commit("main")] = self.revisions["main"]
+        self.revisions["main"] = files
+
     def commit(self, revision):
+        if len(revision) == 40:
+            return revision
         return hashlib.sha1(repr((revision, self.revisions[revision])).encode()).hexdigest()
 
 
@@ -72,6 +80,8 @@ class Handler(BaseHTTPRequestHandler):
             if hub.drops.get(key):
                 hub.drops[key] -= 1
                 sent = sent // 2 if status == 200 else 0
+            if file in hub.pushes:
+                hub.push(hub.pushes.pop(file))
         self.reply(body, status, headers, sent)
 
     do_HEAD = do_GET

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxinterp.errors import InputError
 from jaxinterp.loading.config import Config, read_json
-from jaxinterp.loading.families import FAMILIES
+from jaxinterp.loading.families import FAMILIES, VISION
 from jaxinterp.loading.pickles import read_tensors
 from jaxinterp.loading.tensors import FLOATS, Tensor
 from jaxinterp.nn.spec import Spec
@@ -125,9 +125,13 @@ class Adapter:
         self.whole: dict[str, Tensor] = {}  # these replace the base's
         self.factors: dict[str, dict[str, Tensor]] = {}  # each holds "A" and "B"
         tensors = read_tensors(path)
+        if not tensors:
+            raise self._refusal("has no weights")
         names = {tensor.name for tensor in tensors}
         for tensor in tensors:
             if SPARE.search(tensor.name) and SPARE.sub("", tensor.name) in names:
+                continue
+            if VISION.match(self.family.key(f"{_module(tensor)}.")):  # text never passes there
                 continue
             if tensor.kind not in FLOATS:
                 raise self._refusal(f"has the weight {tensor.name} of type {tensor.kind}")
@@ -137,8 +141,6 @@ class Adapter:
             else:
                 leaf = tensor.name.rpartition(".")[2]
                 self.whole[self.family.key(f"{_module(tensor)}.{leaf}")] = tensor
-        if not self.factors and not self.whole:
-            raise self._refusal("has no weights")
 
     @property
     def spec(self) -> Spec:

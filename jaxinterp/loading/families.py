@@ -25,6 +25,7 @@ UNSUPPORTED = {
     "rope_interleaved": "another order of rotary pairs",
     "use_bidirectional_attention": "attention to later tokens",
     "per_layer_config": "layers of different shapes",
+    "configuration_files": "a config for each version of transformers",
 }
 # In a multimodal checkpoint: what the text model's names begin with, and what is not read.
 TEXT_MODEL = re.compile(r"^(model\.)?language_model\.")

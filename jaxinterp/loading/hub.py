@@ -13,6 +13,7 @@ import huggingface_hub as hf
 from huggingface_hub import constants, errors
 
 from jaxinterp.errors import InputError
+from jaxinterp.files.output import replacing
 
 TIMEOUT = 15  # seconds to wait for a listing before turning to the cache
 WAITS = (0.5, 1.0, 2.0, 4.0)  # seconds before each new try, when the hub is busy
@@ -66,9 +67,12 @@ class Revision:
         """Note in the cache which commit the revision names, for later use offline."""
         known = self._cached_config(self.revision)
         if self.scratch is None and (known is None or known.parent.name != self.version):
-            config = next(name for name in CONFIGS if name in self.files)
+            # The library would ask the hub again, where the branch may have moved meanwhile.
+            ref = _refs(self.repo) / (self.revision or "main")
             with _explained(self.repo, self.revision):
-                hf.hf_hub_download(self.repo, config, revision=self.revision)
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(ref, _refs(self.repo).parent) as scratch:
+                    scratch.write_text(self.version)
 
     def bytes_to_fetch(self, names: list[str]) -> int:
         total = 0
@@ -90,7 +94,7 @@ class Revision:
 
 
 def fetch_files(repo: str, revision: str | None, names: list[str]) -> Path | None:
-    """The folder of those named files that the revision has, or None if it has none.
+    """The commit's folder, with those named files that it has, or None if it has none.
 
     Each is asked for by name, since listing a repository of dictionaries can take minutes.
     """
@@ -98,7 +102,10 @@ def fetch_files(repo: str, revision: str | None, names: list[str]) -> Path | Non
     with _explained(repo, revision):
         for name in names:
             try:
-                folder = Path(hf.hf_hub_download(repo, name, revision=revision)).parent
+                path = Path(hf.hf_hub_download(repo, name, revision=revision))
+                folder = path.parents[name.count("/")]
+                if folder.name != revision:  # start again by commit, since a branch may move
+                    return fetch_files(repo, folder.name, names)
             except errors.LocalEntryNotFoundError as error:  # offline, and not in the cache
                 unreached = error
             except errors.EntryNotFoundError:
@@ -115,12 +122,16 @@ def list_revisions(repo: str) -> dict[str, str]:
             refs = _retried(partial(hf.HfApi().list_repo_refs, repo))
         return {ref.name: ref.target_commit for ref in (*refs.tags, *refs.branches)}
     except Unavailable:
-        folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "refs")
-        cached = {path.name: path.read_text() for path in folder.glob("*") if path.is_file()}
+        cached = {path.name: path.read_text() for path in _refs(repo).glob("*") if path.is_file()}
         if not cached.keys() - {"main"}:
             raise
         warnings.warn(f"The hub did not list {repo}: using the cached revisions.", stacklevel=2)
         return cached
+
+
+def _refs(repo: str) -> Path:
+    """The folder in which the hub's cache notes each branch's commit."""
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "refs")
 
 
 def _retried(ask: Callable[[], Answer]) -> Answer:

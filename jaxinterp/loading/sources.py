@@ -13,7 +13,7 @@ from jaxinterp.loading import adapters
 from jaxinterp.loading.config import Config, read_json
 from jaxinterp.loading.families import make_spec, text_config
 from jaxinterp.loading.steps import Step, order_steps
-from jaxinterp.loading.weights import Stored
+from jaxinterp.loading.weights import Stored, hold_same_weights
 from jaxinterp.nn.spec import Spec
 
 Name = str | os.PathLike[str]
@@ -153,7 +153,8 @@ def fetch_adapter(source: Source, found: Plan) -> adapters.Adapter | None:
 
 def plan(source: Source) -> Plan:
     base, adapter = source, _choose_adapter(source)
-    if adapter is not None and not source.files.keys() & {*SINGLE_FILES, *INDEXES}:
+    has_weights = source.files.keys() & {*SINGLE_FILES, *INDEXES} or _named_weights(source)
+    if adapter is not None and not has_weights:
         base = _open_base(adapter[0])
     if "config.json" not in base.files:
         raise InputError(f"{base.label} has no config.json. Give a model in Hugging Face format.")
@@ -168,9 +169,17 @@ def plan(source: Source) -> Plan:
 
 def choose_weights(source: Source) -> tuple[list[str], str | None]:
     """The names of the files to load, and a warning if others were passed over."""
-    singles = [name for name in SINGLE_FILES if name in source.files]
+    names = [name for name in (*SINGLE_FILES, *INDEXES) if name in source.files]
+    if named := _named_weights(source):
+        if named not in source.files:
+            raise InputError(
+                f"{source.label} lacks {named}, which transformers_weights in its config.json "
+                "names. Put that file beside the config, or remove the key."
+            )
+        names = [named]
+    singles = [name for name in names if not name.endswith(".index.json")]
     lacking = None
-    for index in (name for name in INDEXES if name in source.files):
+    for index in (name for name in names if name not in singles):
         places = read_json(source.fetch([index])[0]).get("weight_map")
         if not isinstance(places, dict) or not places:
             raise InputError(f"{index} of {source.label} has no weight_map. Get the file again.")
@@ -178,6 +187,14 @@ def choose_weights(source: Source) -> tuple[list[str], str | None]:
         if missing := [name for name in shards if name not in source.files]:
             lacking = lacking or f"{source.label} lacks {missing[0]}, which {index} names."
         elif stale := [name for name in singles if name not in shards]:
+            # transformers prefers safetensors to a pickle, and then a single file to shards.
+            if isinstance(source, Folder) and (stale[0], index) != (SINGLE_FILES[1], INDEXES[0]):
+                if hold_same_weights(source.fetch(shards), source.fetch(stale)[0]):
+                    return shards, None
+                raise InputError(
+                    f"{source.label} has both {stale[0]} and the shards that {index} names, with "
+                    "different weights. Move away the one of those two files that is stale."
+                )
             return shards, (
                 f"{source.label} has both shards and {stale[0]}. Using the shards: such a single "
                 "file is often stale, left from another checkpoint."
@@ -195,15 +212,20 @@ def choose_weights(source: Source) -> tuple[list[str], str | None]:
     )
 
 
+def _named_weights(source: Source) -> str:
+    """The weight file or index that the config names in place of the usual ones, or ""."""
+    config = read_json(source.fetch(["config.json"])[0]) if "config.json" in source.files else {}
+    return Config(config).text("transformers_weights", "")
+
+
 def _choose_adapter(source: Source) -> tuple[adapters.Settings, str] | None:
     files = [name for name in adapters.WEIGHT_FILES if name in source.files]
     if adapters.CONFIG_FILE not in source.files:
         if files:
-            warnings.warn(
-                f"{source.label} has {files[0]} but no {adapters.CONFIG_FILE}, so the adapter is "
-                "not applied. Add that file to apply it.",
-                stacklevel=2,
-            )
+            fault = f"{source.label} has {files[0]} but no {adapters.CONFIG_FILE}."
+            if isinstance(source, Folder):
+                raise InputError(f"{fault} Add that file to apply the adapter, or move it away.")
+            warnings.warn(f"{fault} As in transformers, the adapter is not applied.", stacklevel=2)
         return None
     settings = adapters.Settings(source.fetch([adapters.CONFIG_FILE])[0], source.label)
     if not files:

@@ -17,6 +17,13 @@ ACTIVATIONS: dict[str, Any] = {
     "relu": "relu",
 }
 LAYER_KINDS = ("full_attention", "sliding_attention")
+# In GPT-2 and GPT-J, transformers lets each of these keys override the family's own spelling.
+GPT_ALIASES = {
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+    "max_position_embeddings": "n_positions",
+}
 # Gemma's multimodal configs leave out every key that has its default, even sizes.
 GEMMA_DEFAULTS = {
     "hidden_size": 2304,
@@ -52,7 +59,9 @@ def olmo2(c: Config) -> Spec:
 
 
 def olmo3(c: Config) -> Spec:
-    windows = _windows(c, lambda layer: layer % 4 != 3)
+    windows, tables = _windows(c, lambda layer: layer % 4 != 3), Config(c.table("rope_parameters"))
+    if any(windows) and "rope_theta" not in tables.table("sliding_attention"):
+        _require_as_read(c, "rope_theta", 5e5, "rope_parameters of each kind of layer")
     spec = _gated(c, eps=1e-5, context=2048, windows=windows, theta=5e5, scale_windows=False)
     return replace(spec, wiring="post_norm", qk_norm="all_heads")
 
@@ -114,11 +123,14 @@ def _as_gemma(c: Config, spec: Spec) -> Spec:
 def gpt_neox(c: Config) -> Spec:
     width, heads = c.count("hidden_size"), c.count("num_attention_heads")
     head_dim, context = _divide(width, heads, "the width"), c.count("max_position_embeddings", 2048)
-    settings = {
-        "rope_theta": c.positive("rotary_emb_base", c.positive("rope_theta", 1e4)),
-        "partial_rotary_factor": c.number("rotary_pct", c.number("partial_rotary_factor", 0.25)),
-        **(c.table("rope_scaling") or c.table("rope_parameters")),
+    _require_as_read(c, "head_dim", head_dim, "hidden_size and num_attention_heads")
+    defaults = {
+        "rope_theta": c.positive("rotary_emb_base", 1e4),
+        "partial_rotary_factor": c.number("rotary_pct", 0.25),
     }
+    settings = _one_rope_table(c, defaults)
+    for key in defaults:
+        _require_as_read(c, key, settings[key], "rope_parameters")
     rotated = int(head_dim * min(Config(settings).positive("partial_rotary_factor"), 1))
     attention = Attention(head_dim**-0.5, make_rope(settings, rotated, context))
     return Spec(
@@ -166,6 +178,8 @@ def gptj(c: Config) -> Spec:
 
 def _gpt(c: Config, *, context: int, tied: bool) -> Spec:
     """What GPT-2 and GPT-J share."""
+    overrides = {key: c.count(alias) for alias, key in GPT_ALIASES.items() if alias in c.values}
+    c = Config(c.values | overrides)
     width, heads = c.count("n_embd"), c.count("n_head")
     return Spec(
         family=c.text("model_type"),
@@ -208,10 +222,18 @@ def _gated(
         if c.flag("use_sliding_window", True) and c.count("sliding_window", context) < context:
             raise c.wrong("sliding_window", "null in a family without sliding attention")
 
+    is_by_kind = c.table("rope_parameters").keys() & LAYER_KINDS
+
     def attention(window: int | None) -> Attention:
         sliding = window is not None
         base = window_theta if sliding and window_theta else c.positive("rope_theta", theta)
-        settings = _rope_settings(c, base, sliding=sliding, scale_windows=scale_windows)
+        if scale_windows and (c.table("rope_scaling") or not is_by_kind):
+            settings = _one_rope_table(c, {"rope_theta": base, "partial_rotary_factor": 1})
+        else:
+            settings = _rope_table_by_kind(c, base, sliding=sliding)
+        for part in (c, Config(settings)):
+            if part.number("partial_rotary_factor", 1) != 1:
+                raise part.wrong("partial_rotary_factor", "1 in this family")
         return Attention(head_dim**-0.5, make_rope(settings, head_dim, context), window)
 
     return Spec(
@@ -231,27 +253,44 @@ def _gated(
     )
 
 
-def _rope_settings(
-    c: Config, theta: float, *, sliding: bool, scale_windows: bool
-) -> dict[str, Any]:
-    """One kind of layer's rope_parameters, from either spelling."""
-    given, older = Config(c.table("rope_parameters")), Config(c.table("rope_scaling"))
-    by_kind = bool(set(LAYER_KINDS) & given.values.keys())
-    if by_kind:
-        given = Config(given.table("sliding_attention" if sliding else "full_attention"))
-    settings = {"rope_theta": theta, **given.values}
-    if not sliding or scale_windows:
-        if older.values:
-            settings |= {"rope_type": older.text("type", "default"), **older.values}
-    elif not by_kind:
-        # OLMo 3 was trained with only its full layers scaled, however the config is spelt.
-        settings["rope_type"] = "default"
+def _one_rope_table(c: Config, defaults: dict[str, Any]) -> dict[str, Any]:
+    """The rope_parameters of a family whose layers all share them, from either spelling."""
+    newer, older = (Config(c.table(key)).values for key in ("rope_parameters", "rope_scaling"))
+    settings = defaults | (older or newer)
+    if settings.keys() & LAYER_KINDS:
+        raise c.wrong("rope_parameters", "one table for all layers in this family")
+    for key in sorted(newer.keys() - older.keys() - {"rope_type", "type"}):
+        if newer[key] != settings.get(key):
+            raise InputError(
+                f"{c.label} has {key} = {newer[key]!r} in rope_parameters, which transformers "
+                "drops because there is a rope_scaling too. Merge both into rope_parameters."
+            )
     if (key := "original_max_position_embeddings") in c.values:
         settings[key] = c.count(key)
-    for part in (c, Config(settings)):
-        if part.number("partial_rotary_factor", 1) != 1:
-            raise part.wrong("partial_rotary_factor", "1 in this family")
     return settings
+
+
+def _rope_table_by_kind(c: Config, theta: float, *, sliding: bool) -> dict[str, Any]:
+    """The rope_parameters of the full or the sliding layers, where only the first are scaled."""
+    newer, older = Config(c.table("rope_parameters")), Config(c.table("rope_scaling")).values
+    if by_kind := bool(newer.values.keys() & LAYER_KINDS):
+        newer = Config(newer.table(LAYER_KINDS[sliding]))
+    settings = {"rope_theta": theta, **newer.values}
+    if sliding:
+        # OLMo 3 was trained with only its full layers scaled, however the config is spelt.
+        return settings if by_kind else settings | {"rope_type": "default"}
+    if older and newer.values and "rope_type" not in older:
+        raise c.wrong("rope_scaling", "merged into rope_parameters, since the config has both")
+    return settings | older
+
+
+def _require_as_read(c: Config, key: str, value: float, place: str) -> None:
+    """Refuse a key that transformers passes over, unless it has the value that is used anyway."""
+    if c.values.get(key, value) != value:
+        raise InputError(
+            f"{c.label} has {key} = {c.values[key]!r}, but in this family transformers uses "
+            f"{value} instead. Remove the key, and give what you mean in {place}."
+        )
 
 
 def _qwen_windows(c: Config) -> list[int | None]:

@@ -212,6 +212,14 @@ def export(network: Network, dtype: np.dtype) -> dict[str, np.ndarray]:
     return {name: tensor.gather().astype(dtype) for name, tensor in outgoing(network).items()}
 
 
+def hold_same_weights(shards: list[Path], single: Path) -> bool:
+    """Whether they agree in the weights that both hold. One may leave out a tied weight."""
+    sharded = {tensor.name: tensor for path in shards for tensor in read_tensors(path)}
+    floats = (t for t in read_tensors(single) if t.kind in FLOATS and not BUFFERS.fullmatch(t.name))
+    pairs = [(tensor, sharded[tensor.name]) for tensor in floats if tensor.name in sharded]
+    return bool(pairs) and all(b.kind in FLOATS and _equal(a, b) for a, b in pairs)
+
+
 def _equal(a: Tensor, b: Tensor) -> bool:
     same_place = (a.path, a.offset, a.strides) == (b.path, b.offset, b.strides)
     return a.shape == b.shape and (same_place or a.digest() == b.digest())

@@ -144,8 +144,28 @@ def test_a_bad_weight_of_an_adapter_is_refused_by_name(tmp_path, change, named):
 
 def test_half_of_an_adapter_is_never_passed_over_in_silence(tmp_path):
     (copy("patterns", tmp_path, with_base=True) / "adapter_config.json").unlink()
-    with pytest.warns(UserWarning, match="the adapter is not applied"):
+    with pytest.raises(ji.InputError, match=r"no adapter_config\.json"):
         ji.load(tmp_path)
     (copy("patterns", tmp_path, with_base=True) / "adapter_model.safetensors").unlink()
     with pytest.raises(ji.InputError, match=r"no adapter_model\.safetensors"):
         ji.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "prefix"), [("model.language_model", "model."), ("language_model.model", "")]
+)
+def test_an_adapters_changes_to_a_vision_tower_are_passed_over(tmp_path, text, prefix):
+    before = np.asarray(tiny.load("gemma3-multimodal").network.blocks[0]["q"])
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal(shape, np.float32) for shape in ((2, 32), (before.shape[1], 2)))
+    modules = f"{text}.layers.0.self_attn.q_proj", f"{prefix}vision_tower.encoder.layers.0.q_proj"
+    weights = {f"{prefix}multi_modal_projector.mm_input_projection_weight": a}
+    for module in modules:
+        weights |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+    weights = {f"base_model.model.{name}": weight for name, weight in weights.items()}
+    save_file(weights, tmp_path / "adapter_model.safetensors")
+    base = str(tiny.folder("gemma3-multimodal"))
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "base_model_name_or_path": base}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    merged = ji.load(tmp_path).network.blocks[0]["q"]
+    np.testing.assert_allclose(merged, before + 3 * (b @ a).T, atol=1e-5)

@@ -86,3 +86,20 @@ def test_a_newer_commit_that_is_not_fetched_leaves_the_cache_usable(hub, monkeyp
             load_network(REPO)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert load_network(REPO)[0].spec.family == "llama"
+
+
+def test_a_commit_that_lands_between_two_downloads_changes_nothing(hub, monkeypatch):
+    hub.pushes["config.json"] = hub.revisions["step1"]
+    assert load_network(REPO)[0].spec.family == "llama"
+    assert not hub.pushes
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert load_network(REPO)[0].spec.family == "llama"
+
+
+def test_shards_on_the_hub_win_over_a_single_file_with_a_warning(hub):
+    files = hub.revisions["main"]
+    files["shard.safetensors"] = files["model.safetensors"]
+    files["model.safetensors"] = hub.revisions["step1"]["model.safetensors"]
+    files["model.safetensors.index.json"] = b'{"weight_map": {"any": "shard.safetensors"}}'
+    with pytest.warns(UserWarning, match="Using the shards"):
+        assert load_network(REPO)[0].spec.family == "llama"

@@ -1,5 +1,6 @@
 """Reading configs and weights from a folder, sound or not."""
 
+import copy
 import json
 import os
 import pickle
@@ -32,6 +33,9 @@ from jaxinterp.loading.weights import export
 
 PICKLES = tiny.REFERENCES / "pickles"
 UP = "model.layers.1.mlp.up_proj.weight"
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+BY_KIND = {"full_attention": LINEAR | {"rope_theta": 7.0}, "sliding_attention": {"rope_theta": 9.0}}
 
 
 def config_of(name):
@@ -67,6 +71,14 @@ def assert_loads_as(folder, name):
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ("gpt_neox", {"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "lacks 'factor'"),
+        ("llama", {"rope_scaling": LINEAR, "rope_parameters": {"rope_theta": 7.0}}, "drops"),
+        ("gpt_neox", {"rope_scaling": LINEAR, "rope_parameters": {"rope_theta": 7.0}}, "drops"),
+        ("gemma3_text", {"rope_scaling": {"type": "yarn"}, "rope_parameters": BY_KIND}, "both"),
+        ("gpt_neox", {"rope_theta": 7.0}, "rope_theta = 7.0.*uses 500"),
+        ("gpt_neox", {"partial_rotary_factor": 1.0}, "partial_rotary_factor = 1.0.*uses 0.5"),
+        ("gpt_neox", {"head_dim": 4}, "head_dim = 4"),
+        ("olmo3", {"rope_theta": 7.0}, "rope_theta = 7.0.*uses 500000"),
+        ("llama", {"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
         ("llama", {"model_type": "mamba"}, "'mamba'"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantized"),
         ("qwen3", {"model_type": "qwen3_moe", "num_experts": 8}, "mixture of experts"),
@@ -94,6 +106,34 @@ def assert_loads_as(folder, name):
 def test_a_config_that_we_would_compute_wrongly_is_refused_by_name(name, changes, named):
     with pytest.raises(ji.InputError, match=named):
         make_spec(config_of(name) | changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("gpt2", {"num_attention_heads": 2}),
+        ("gptj", {"num_hidden_layers": 2, "max_position_embeddings": 9, "hidden_size": 64}),
+        ("llama", {"rope_theta": 7.0, "rope_parameters": {"rope_theta": 9.0}}),
+        ("llama", {"rope_scaling": YARN, "rope_parameters": LINEAR}),
+        ("gpt_neox", {"rope_theta": 500, "rope_scaling": LINEAR}),
+        ("olmo3", {"rope_theta": 3.0, "rope_scaling": YARN, "rope_parameters": BY_KIND}),
+        ("gemma3_text", {"rope_scaling": YARN, "rope_parameters": BY_KIND}),
+        *(
+            (name, {"rope_scaling": YARN, "original_max_position_embeddings": 64})
+            for name in ("llama", "gpt_neox", "olmo3", "gemma3_text")
+        ),
+    ],
+)
+def test_of_two_keys_for_one_setting_the_one_that_transformers_reads_wins(name, changes):
+    from transformers import AutoConfig
+
+    config = config_of(name) | changes
+    theirs = AutoConfig.for_model(**copy.deepcopy(config))
+    if hasattr(theirs, "rope_parameters"):
+        theirs.standardize_rope_params()  # as its models do before they read them
+    overridden = ("rope_theta", "original_max_position_embeddings")
+    resolved = {key: value for key, value in theirs.to_dict().items() if key not in overridden}
+    assert make_spec(config) == make_spec(resolved) != make_spec(config_of(name))
 
 
 def test_olmo3_scales_only_its_full_layers_when_rope_parameters_is_flat():
@@ -171,17 +211,38 @@ def test_a_truncated_weight_and_an_lfs_pointer_are_named(tmp_path):
         load_network(tmp_path)
 
 
-def test_shards_load_and_win_over_a_single_file_with_a_warning(tmp_path):
+def test_shards_load_unless_a_single_file_beside_them_differs(tmp_path):
     weights = weights_of("llama")
     write_shards(write(tmp_path, "llama"), weights)
     assert_loads_as(tmp_path, "llama")
-    write(tmp_path, "llama", {key: 2 * value for key, value in weights.items()})
-    with pytest.warns(UserWarning, match="Using the shards"):
-        assert_loads_as(tmp_path, "llama")
+    assert_loads_as(write(tmp_path, "llama", weights), "llama")
+    with pytest.raises(ji.InputError, match=r"both model\.safetensors and the shards"):
+        load_network(write(tmp_path, "llama", weights | {UP: 2 * weights[UP]}))
     (tmp_path / "model-1.safetensors").unlink()
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(ji.InputError, match=r"lacks model-1\.safetensors"):
         load_network(tmp_path)
+
+
+def test_pickled_shards_beside_a_different_safetensors_file_are_refused(tmp_path):
+    shutil.copytree(PICKLES, tmp_path, dirs_exist_ok=True)
+    weights = weights_of("gpt_neox")
+    assert_loads_as(write(tmp_path, "gpt_neox", weights), "gpt_neox")
+    with pytest.raises(ji.InputError, match="different weights"):
+        load_network(write(tmp_path, "gpt_neox", {key: 2 * w for key, w in weights.items()}))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3-multimodal"])
+@pytest.mark.parametrize("file", ["trained.safetensors", "trained.safetensors.index.json"])
+def test_the_weights_that_the_config_names_are_the_ones_read(tmp_path, name, file):
+    weights = weights_of(name)
+    write(tmp_path, name, {key: 2 * w for key, w in weights.items()}, transformers_weights=file)
+    with pytest.raises(ji.InputError, match=f"lacks {file}, which transformers_weights"):
+        load_network(tmp_path)
+    save_file(weights, tmp_path / "trained.safetensors")
+    index = {"weight_map": dict.fromkeys(weights, "trained.safetensors")}
+    (tmp_path / "trained.safetensors.index.json").write_text(json.dumps(index))
+    assert_loads_as(tmp_path, name)
 
 
 @pytest.mark.parametrize("deleted", ["model-*.safetensors", "model-1.safetensors"])

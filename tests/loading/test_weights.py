@@ -40,6 +40,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_the_recipe_agrees_with_a_plain_loop(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (Path(__file__).parents[2] / "docs/weights.md").read_text(encoding="utf-8")
@@ -154,6 +155,7 @@ def test_a_store_tells_an_edited_model_from_the_original(tmp_path):
         sweep(model)
 
 
+@pytest.mark.slow
 def test_a_model_split_over_two_hosts_is_edited_and_saved(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
