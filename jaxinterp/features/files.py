@@ -4,7 +4,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import numpy as np
 from jaxinterp.errors import InputError
 from jaxinterp.loading.tensors import FLOATS, Tensor, damaged, read_safetensors
 from jaxinterp.nn.dictionary import ATTN_UNNORMED, MLP_UNNORMED
+from jaxinterp.nn.provenance import Training
 
 # A module of a block in transformers, in each family's spelling: the points of its input and output
 _MODULES = {
@@ -43,6 +44,9 @@ class Contents:
     transcodes: bool = False
     writes: str | None = None
     hook: str | None = None  # how the files name its place
+    training: Training = field(default_factory=Training)
+    lacks_scale: bool = False  # its input was multiplied by a factor that the files do not hold
+    may_transcode: bool = False  # the files do not say whether it is an autoencoder
 
 
 class Arrays:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from jaxinterp.errors import InputError
 from jaxinterp.features.files import Arrays, Contents, module_place, placed, unsupported
 from jaxinterp.loading.config import Config, read_json
 from jaxinterp.nn.dictionary import MLP_NORMALIZED
+from jaxinterp.nn.provenance import Training
 
 WEIGHTS = "params.npz", "params.safetensors"  # of versions 1 and 2
 # What is read and written: by how a repository's name ends in version 1, and by folder in version 2
@@ -26,6 +28,15 @@ _KIND = re.compile(rf"(?:^|[-/])({'|'.join(_KINDS)})(?:_all)?(?=/|$)")
 
 
 def read(folder: Path, path: str) -> Contents:
+    model = ""
+    if release := re.search(r"gemma-scope-(2-)?(\d+[mb]-(?:pt|it))", path):
+        model = f"gemma-{3 if release[1] else 2}-{release[2]}"
+    elif (folder / "config.json").is_file():
+        model = Config(read_json(folder / "config.json"), path).text("model_name", "")
+    return replace(_contents(folder, path), training=Training(model=model))
+
+
+def _contents(folder: Path, path: str) -> Contents:
     if re.search(r"(^|/)(clt|crosscoder)/[^/]*$", path):
         raise InputError(f"{path} spans several layers. Only a dictionary of one can be attached.")
     is_first = (folder / WEIGHTS[0]).is_file()

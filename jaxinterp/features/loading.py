@@ -1,14 +1,20 @@
 """Finding a dictionary's folder and telling its format."""
 
+import contextlib
 import os
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from jaxinterp.errors import InputError
 from jaxinterp.features import gemma_scope, saelens, sparsify
-from jaxinterp.loading.hub import fetch_files
+from jaxinterp.features.files import Contents
+from jaxinterp.loading.hub import Unavailable, fetch_files
 from jaxinterp.loading.sources import local_folder
 from jaxinterp.nn.attaching import Dictionary
+from jaxinterp.nn.provenance import CENTRED_POINTS, Training
 
 # By the file of weights. Each takes the folder, and its path as the user or the hub spells it.
 _READERS = {
@@ -16,6 +22,7 @@ _READERS = {
     sparsify.WEIGHTS: sparsify.read,
     **dict.fromkeys(gemma_scope.WEIGHTS, gemma_scope.read),
 }
+_NEVER_CENTRED = ("attn_in", "z", "mlp_in", "mlp_pre", "mlp_post")  # by TransformerLens
 _CONFIGS = ("cfg.json", "config.json")
 
 
@@ -28,15 +35,38 @@ def load(
     layer: int | None = None,
     writes: str | None = None,
     centre: bool | None = None,
+    folded: bool | None = None,
+    input_scale: float | None = None,
+    any_model: bool = False,
 ) -> Dictionary:
     """Load a dictionary of SAELens, sparsify or Gemma Scope, from a folder or a hub id.
 
     Its `site`, its `layer` and what a transcoder `writes` come from its files or its path, unless
-    they are given. `centre=True` takes each token's mean from its input, which a dictionary that
-    was trained on TransformerLens's GPT-2 or Pythia needs even where its files do not say so.
+    they are given. So do the next two, and `Model.attach` asks for them if the files are silent.
+
+    Args:
+        centre: Whether it was trained on a stream with each token's mean taken out, as
+            TransformerLens's default GPT-2 and Pythia have.
+        folded: Whether TransformerLens had folded that model's norms and value biases.
+        input_scale: The factor on its input in training (SAELens's `norm_scaling_factor`).
+        any_model: Lets it be attached to another model than the one that its files name.
     """
     folder, path = _folder(name, subfolder, revision)
     contents = _READERS[_weights_in(folder, path)](folder, path)
+    if contents.may_transcode and site is None:
+        raise InputError(
+            f"{path} may be an autoencoder or a transcoder: only its run's config.json, in the "
+            "folder above, says which. Put that there, or give site=, and writes= for a transcoder."
+        )
+    training = _with_factors(contents, path, folded, input_scale)
+    if any_model:
+        training = replace(training, model="")
+    if site is not None:
+        training = replace(training, is_norm_hook_known=True)
+    if centre is None:
+        centre = bool(training.centred) and (site or contents.site) in CENTRED_POINTS
+    else:
+        training = replace(training, centred=False)  # the config no longer has a say
     site = contents.site if site is None else site
     layer = contents.layer if layer is None else layer
     writes = contents.writes if writes is None else writes
@@ -47,12 +77,33 @@ def load(
             f"{path} {said if contents.hook else 'does not say which site it reads'}. Give site="
             f"{more} and layer=, as in site='resid_post', layer=6."
         )
-    if centre is not None:
-        contents.arguments["centre"] = centre
+    contents.arguments.update(centre=centre, training=training)
     try:
-        return Dictionary(**contents.arguments, site=site, layer=layer, writes=writes)
+        dictionary = Dictionary(**contents.arguments, site=site, layer=layer, writes=writes)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    if centre and dictionary.site in _NEVER_CENTRED:
+        raise InputError(f"{path} reads {site!r}, which is never centred. Leave out centre=True.")
+    return dictionary
+
+
+def _with_factors(
+    contents: Contents, path: str, folded: bool | None, input_scale: float | None
+) -> Training:
+    """What the files say of its training, with the user's `folded` and `input_scale`."""
+    if contents.lacks_scale and input_scale is None:
+        raise InputError(
+            f"{path} has normalize_activations = 'expected_average_only_in', a constant factor "
+            "that its files do not hold. Give input_scale=, the root of d_in over the inputs' mean "
+            "norm in training, or input_scale=1 if it is folded into the weights."
+        )
+    scale = 1 if input_scale is None else input_scale
+    if not isinstance(scale, int | float | np.floating) or not 0 < scale < np.inf:
+        raise InputError(f"input_scale={input_scale!r:.80} must be a number above 0.")
+    training = replace(contents.training, input_scale=float(scale))
+    if folded is None:
+        return training
+    return replace(training, folded_norms=folded, folded_value_biases=folded, is_folding_known=True)
 
 
 def _folder(
@@ -74,11 +125,15 @@ def _folder(
             "as two arguments."
         ) from None
     if root is None:
-        wanted = [(inner / file).as_posix() for file in (*_READERS, *_CONFIGS)]
-        folder, path = fetch_files(str(name), revision, wanted), (name / inner).as_posix()
-        if folder is None:
+        wanted = [(inner / file).as_posix() for file in (*_CONFIGS, *_READERS)]
+        snapshot, path = fetch_files(str(name), revision, wanted), (name / inner).as_posix()
+        if snapshot is None:
             raise _no_dictionary(path, [])
-        return folder, path
+        if (snapshot / inner / sparsify.WEIGHTS).is_file():
+            run_config = (sparsify.run_folder(inner) / "config.json").as_posix()
+            with contextlib.suppress(Unavailable):  # `sparsify.read` knows when it is needed
+                fetch_files(str(name), snapshot.name, [run_config])
+        return snapshot / inner, path
     if revision is not None:
         raise InputError(f"{name} is a folder, which has no revisions. Leave out revision=.")
     return root / inner, Path(os.path.abspath(root / inner)).as_posix()

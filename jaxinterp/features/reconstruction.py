@@ -134,6 +134,8 @@ def _fit(job: Job, network: Network, batch: Batch, coding: Coding) -> xr.Dataset
         target = target.reshape(error.shape)
         if coding.centre:  # a token's mean is then no part of what the dictionary explains
             target -= target.mean(1, keepdims=True)
+            if coding.transcodes:  # an autoencoder's error has lost it already
+                error -= error.mean(1, keepdims=True)
         return np.asarray(_times_on(network.mesh, features, counted)), target, error
 
     on, total = np.zeros(coding.size, np.int64), np.zeros(coding.outputs)

@@ -1,7 +1,7 @@
 """Dictionaries that SAELens saved, in version 6 or before it."""
 
 import re
-import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,13 @@ from jaxinterp.interventions.sites import hook_name
 from jaxinterp.loading.config import Config, read_json
 from jaxinterp.nn.attaching import NEAREST_SITE
 from jaxinterp.nn.dictionary import MLP_NORMALIZED, POINTS
+from jaxinterp.nn.provenance import Training
 
 WEIGHTS = "sae_weights.safetensors"
 _ARCHITECTURES = (
     *("standard", "gated", "jumprelu", "topk"),
     *("transcoder", "skip_transcoder", "jumprelu_transcoder", "jumprelu_skip_transcoder"),
+    *("topk_transcoder", "topk_skip_transcoder"),
 )
 _NORMALIZATIONS = {"none": "none", "constant_norm_rescale": "rms", "layer_norm": "layer_norm"}
 _EARLIER_KEYS = {
@@ -24,13 +26,16 @@ _EARLIER_KEYS = {
     "hook_point_head_index": "hook_head_index",
     "activation_fn_str": "activation_fn",
 }
-_CENTRED_SITES = ("embed", "resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")
+_FOLDING = {"fold_ln", "fold_value_biases"}
+_STEPS = {*_FOLDING, "center_writing_weights"}
+_UNPROCESSED_SINCE = [3, 19]  # earlier versions trained on TransformerLens's default model
 
 
 def read(folder: Path, path: str) -> Contents:
     config = _config(folder / "cfg.json")
     architecture, arrays = _architecture(config), Arrays(folder / WEIGHTS)
     transcodes = architecture.endswith("transcoder")
+    normalize = _normalization(config)
     inputs, size = config.count("d_in"), config.count("d_sae")
     outputs = config.count("d_out", inputs) if transcodes else inputs
     found: dict[str, Any] = {
@@ -38,7 +43,7 @@ def read(folder: Path, path: str) -> Contents:
         "decoder": arrays.take("W_dec", size, outputs),
         "decoder_bias": arrays.take("b_dec", outputs),
         "subtract_bias": config.flag("apply_b_dec_to_input", True) and not transcodes,
-        "normalize": _normalization(config),
+        "normalize": normalize or "none",
     }
     if architecture == "gated":
         # The gate and the magnitude share a direction, so the gate is a threshold on the magnitude.
@@ -51,7 +56,7 @@ def read(folder: Path, path: str) -> Contents:
         found["threshold"] = arrays.take("threshold", size)
     if architecture.endswith("skip_transcoder"):
         found["skip"] = arrays.take("W_skip", outputs, inputs).T
-    if architecture == "topk":
+    if architecture.startswith("topk"):
         found["k"] = config.count("k")
         if config.flag("rescale_acts_by_decoder_norm", False):
             norms = np.linalg.norm(found["decoder"], axis=1)
@@ -63,11 +68,29 @@ def read(folder: Path, path: str) -> Contents:
     arrays.require_all_taken()
 
     reads = _place(config, "hook_name")
-    loaded_with = Config(config.table("model_from_pretrained_kwargs"), config.label)
-    if reads is not None and reads.site in _CENTRED_SITES:
-        found["centre"] = loaded_with.flag("center_writing_weights", False)
     writes = [_place(config, "hook_name_out")] if transcodes else []
-    return placed(found, config.values.get("hook_name"), reads, *writes)
+    contents = placed(found, config.values.get("hook_name"), reads, *writes)
+    return replace(contents, training=_training(config, contents), lacks_scale=normalize is None)
+
+
+def _training(config: Config, contents: Contents) -> Training:
+    """How the model was loaded. An option that is left out was off, unless the config is old."""
+    options = Config(config.table("model_from_pretrained_kwargs"), config.label)
+    if options.flag(key := "refactor_factored_attn_matrices", False) and contents.site == "z":
+        raise unsupported(config.label, key, True, "Use a dictionary of the published weights.")
+    is_hooked = config.text("model_class_name", "HookedTransformer") == "HookedTransformer"
+    version = [int(n) for n in re.findall(r"\d{1,9}", config.text("sae_lens_training_version", ""))]
+    is_recent = version >= _UNPROCESSED_SINCE if version else bool(options.values.keys() & _STEPS)
+    is_complete = is_recent or not is_hooked
+    says_centring = is_complete or "center_writing_weights" in options.values
+    return Training(
+        folded_norms=options.flag("fold_ln", False),
+        folded_value_biases=options.flag("fold_value_biases", False),
+        model=config.text("model_name", ""),
+        centred=options.flag("center_writing_weights", False) if says_centring else None,
+        is_folding_known=is_complete or options.values.keys() >= _FOLDING,
+        is_norm_hook_known=not is_hooked,
+    )
 
 
 def _config(path: Path) -> Config:
@@ -93,7 +116,7 @@ def _architecture(config: Config) -> str:
         raise unsupported(config.label, "architecture", name, f"Use one of {known}.")
     if activation == "topk" and name in ("standard", "topk"):
         return "topk"
-    if name != "topk" and config.table("activation_fn_kwargs"):
+    if not name.startswith("topk") and config.table("activation_fn_kwargs"):
         config.text("activation_fn")  # with a k, the default would be a guess
     if activation != "relu":
         advice = "Use 'relu', or 'topk' in the standard architecture."
@@ -101,16 +124,12 @@ def _architecture(config: Config) -> str:
     return name
 
 
-def _normalization(config: Config) -> str:
+def _normalization(config: Config) -> str | None:
+    """None for a constant factor. SAELens writes "none" once it has folded that in."""
     key = "normalize_activations"
     name = config.values.get(key, False)
     if name is True or name == "expected_average_only_in":
-        warnings.warn(
-            f"{config.label} has {key} = {name!r}, a constant factor that its files do not hold. "
-            "It is taken to be folded into the weights. Check that with ji.features.quality.",
-            stacklevel=4,
-        )
-        return "none"
+        return None
     if name is False:
         return "none"
     if config.text(key) not in _NORMALIZATIONS:

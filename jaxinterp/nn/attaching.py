@@ -1,6 +1,6 @@
 """A dictionary as users hold it, and the network that has it attached."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import jax
@@ -13,6 +13,7 @@ from jaxinterp.nn.dictionary import ATTN_UNNORMED, MLP_NORMALIZED, MLP_UNNORMED,
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.norm import NoNorm
 from jaxinterp.nn.outline import outline
+from jaxinterp.nn.provenance import Training, require_same_model, settled, unfolded
 from jaxinterp.nn.sharding import weight_sharding
 from jaxinterp.nn.spec import Coding, Spec
 
@@ -39,10 +40,12 @@ class Dictionary:
         normalize: Before that, "rms" divides each token's input by its root mean square, and
             "layer_norm" standardizes it. An autoencoder undoes this on its output.
         centre: Takes each token's mean from the input before all else.
+        training: What `features.load` found out about the model that it was trained on.
     """
 
     coding: Coding
     weights: dict[str, np.ndarray]  # as in `Coding.shapes`, and on the host until it is attached
+    training: Training = field(default_factory=Training)
 
     def __init__(
         self,
@@ -61,6 +64,7 @@ class Dictionary:
         subtract_bias: bool = False,
         normalize: Literal["none", "rms", "layer_norm"] = "none",
         centre: bool = False,
+        training: Training | None = None,
     ) -> None:
         reads, writes, layer = _place(site, writes, layer)
         given = {"encoder": encoder, "encoder_bias": encoder_bias, "threshold": threshold}
@@ -97,6 +101,7 @@ class Dictionary:
             weights[name] = np.array(np.broadcast_to(array, shape), order="C")
         object.__setattr__(self, "coding", coding)
         object.__setattr__(self, "weights", weights)
+        object.__setattr__(self, "training", training or Training())
 
     @property
     def site(self) -> str:
@@ -117,7 +122,8 @@ def summary(coding: Coding) -> str:
     return f"{coding.size:,} features{kept} {place} {coding.writes}"
 
 
-def attached(network: Network, dictionary: Dictionary, name: str) -> Network:
+def attached(network: Network, dictionary: Dictionary, name: str, model_name: str = "") -> Network:
+    """The network with the dictionary's features as the site `name`."""
     if not isinstance(dictionary, Dictionary):
         raise InputError(
             f"Expected a dictionary from ji.features.load or ji.features.Dictionary, but got "
@@ -125,11 +131,15 @@ def attached(network: Network, dictionary: Dictionary, name: str) -> Network:
         )
     spec = network.spec
     coding = _fitted(replace(dictionary.coding, name=name), spec)
+    require_same_model(dictionary.training.model, model_name, spec)
+    coding, weights = settled(coding, dictionary.training, spec), dictionary.weights
+    if not _is_abstract(network):
+        weights = unfolded(weights, coding, dictionary.training, network)
     _check_beside(coding, spec.dictionaries)
     sites.declare_dictionary(name)
     blocks = list(network.blocks)
     blocks[coding.layer] = blocks[coding.layer] | {
-        coding.key(part): _placed(network, weight) for part, weight in dictionary.weights.items()
+        coding.key(part): _placed(network, weight) for part, weight in weights.items()
     }
     spec = replace(spec, dictionaries=(*spec.dictionaries, coding))
     return replace(network, blocks=tuple(blocks), spec=spec)
@@ -141,9 +151,13 @@ def with_dictionaries_of(network: Network, other: Network) -> Network:
     return replace(network, blocks=tuple(blocks), spec=other.spec)
 
 
+def _is_abstract(network: Network) -> bool:
+    return isinstance(network.outer["embed"], jax.ShapeDtypeStruct)
+
+
 def _placed(network: Network, weight: np.ndarray) -> Any:
     """Each device gets a whole copy. A network that is only being planned gets its shape."""
-    if isinstance(network.outer["embed"], jax.ShapeDtypeStruct):
+    if _is_abstract(network):
         return jax.ShapeDtypeStruct(weight.shape, weight.dtype)
     sharding = weight_sharding(network.mesh, network.spec, "dictionary")
     return jax.device_put(weight, sharding)

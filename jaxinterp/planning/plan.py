@@ -47,7 +47,7 @@ class Setup:
         spec, published = self.description.spec, self.description.published
         network = abstract_network(spec, self.dtype, mesh, published=published)
         for dictionary, name in self.dictionaries:
-            network = attached(network, dictionary, name)
+            network = attached(network, dictionary, name, self.name)
         return network
 
     @property

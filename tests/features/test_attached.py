@@ -29,7 +29,8 @@ def attached(dtype="float32", layers=(1,), **options):
 
 
 def plain_metric(model, hook):
-    logits = [Plain(model).logits(prompt, hook)[-1] for prompt in BASE]
+    plain = Plain(model)
+    logits = [plain.logits(prompt, hook)[-1] for prompt in BASE]
     return np.array([row[a] - row[b] for row, a, b in zip(logits, ANSWERS, OTHERS, strict=True)])
 
 
@@ -131,6 +132,7 @@ def test_features_see_their_sites_edits_and_its_recording_sees_theirs():
 
 def test_gradients_are_the_slopes_of_the_plain_pass():
     model, step = attached(), 1e-6
+    unedited = plain_metric(model, lambda *given: given[-1])
 
     def slope(feature):
         def hook(site, layer, value):
@@ -139,7 +141,7 @@ def test_gradients_are_the_slopes_of_the_plain_pass():
                 value[-1, feature] += step
             return value
 
-        return (plain_metric(model, hook) - plain_metric(model, lambda *given: given[-1])) / step
+        return (plain_metric(model, hook) - unedited) / step
 
     slopes = np.array([slope(feature) for feature in range(40)])
     found = model.grad(BASE, LAST, metric=METRIC).unwrap("feature", "prompt")

@@ -7,6 +7,8 @@ import fake_hub
 import numpy as np
 import pytest
 import tiny
+from huggingface_hub import constants
+from plain import Plain
 from safetensors.numpy import load_file, save_file
 
 import jaxinterp as ji
@@ -30,13 +32,15 @@ def copied(name, folder, file="cfg.json", **changes):
 def test_features_and_their_edits_are_the_librarys(name):
     expected, dictionary = np.load(SAVED / name / "reference.npz"), ji.features.load(SAVED, name)
     model, tokens = tiny.load(str(expected["family"])).attach(dictionary), expected["tokens"]
+    # One pass checks both halves of the features: the first is zeroed, and shows in the logits.
     where = ji.at("features", layer=dictionary.layer)
-    found = model.record(tokens.tolist(), where).unwrap("prompt", "position", "feature")
+    edit = ji.zero(where & ji.at("features", feature=range(6)))
+    values = model.record(tokens.tolist(), where | ji.at("final_norm"), edit)
+    features = values["features"].unwrap("prompt", "position", "feature")
     assert 0.1 < (expected["features"] > 0).mean() < 0.9
-    np.testing.assert_allclose(found, expected["features"], atol=1e-4)
-    logits = model.run(tokens.tolist(), ji.zero(where & ji.at("features", feature=range(6))))
-    last = logits[{"position": -1}].unwrap("prompt", "vocab")
-    np.testing.assert_allclose(last, expected["logits"], atol=1e-4)
+    np.testing.assert_allclose(features, expected["features"] * (np.arange(12) >= 6), atol=1e-4)
+    last = np.asarray(values["final_norm"].unwrap("prompt", "position", "embed"))[:, -1]
+    np.testing.assert_allclose(Plain(model).unembed(last), expected["logits"], atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -89,19 +93,31 @@ def test_a_place_comes_from_the_user_then_the_config_then_the_path(tmp_path):
     assert ji.features.load(copied("sparsify/topk/layers.1", tmp_path / "h.2/seed1")).layer == 2
 
 
-def test_centring_follows_the_config_unless_it_is_given(tmp_path):
-    said = {"center_writing_weights": True}
-    folder = copied("saelens/before-6", tmp_path / "a", model_from_pretrained_kwargs=said, other=1)
-    assert ji.features.load(folder).coding.centre
-    assert not ji.features.load(folder, centre=False).coding.centre
-    assert not ji.features.load(SAVED, "saelens/before-6").coding.centre
-    assert ji.features.load(SAVED, "saelens/before-6", centre=True).coding.centre
+def early_transcoder(folder):
+    """As sparsify saved one in late 2024, but for the run's config."""
+    copied("sparsify/skip/layers.1.mlp", folder)
+    config = json.loads((folder / "cfg.json").read_text())
+    del config["transcode"]
+    (folder / "cfg.json").write_text(json.dumps(config))
+    return folder
 
 
-def test_a_factor_that_the_files_lack_is_warned_of(tmp_path):
-    folder = copied("saelens/before-6", tmp_path / "a", normalize_activations=True)
-    with pytest.warns(UserWarning, match="folded into the weights"):
+@pytest.mark.parametrize("inner", ["layers.1.mlp", "layers.1.mlp/seed0"])
+def test_an_early_transcoder_is_known_by_its_runs_config(tmp_path, inner):
+    folder = early_transcoder(tmp_path / inner)
+    with pytest.raises(ji.InputError, match="autoencoder or a transcoder"):
         ji.features.load(folder)
+    by_hand = ji.features.load(folder, site="mlp_in", writes="mlp_out")
+    (tmp_path / "config.json").write_text('{"sae": {}, "transcode": true}')
+    weights = load_file(folder / "sae.safetensors")
+    for dictionary in (by_hand, ji.features.load(folder)):
+        cache = Plain(tiny.load("llama").attach(dictionary)).cache([5, 9, 2])
+        inputs = cache["mlp_in", 1] - weights["b_dec"]
+        before = inputs @ weights["encoder.weight"].T + weights["encoder.bias"]
+        expected = np.maximum(before, 0) * (before >= np.sort(before)[:, [-3]])
+        np.testing.assert_allclose(cache["features", 1], expected, atol=1e-5)
+    (tmp_path / "config.json").write_text('{"sae": {}, "transcode": false}')
+    assert ji.features.load(folder).site == "mlp_unnormed"
 
 
 def test_damaged_files_and_wrong_folders_are_refused(tmp_path):
@@ -135,3 +151,15 @@ def test_only_the_subfolder_is_fetched_from_the_hub(monkeypatch, tmp_path):
         assert sorted(hub.downloads) == [("main", f"layers.2/{file}") for file in files]
         with pytest.raises(ji.InputError, match="holds no dictionary"):
             ji.features.load(fake_hub.REPO, "layers.1")
+
+
+def test_all_files_of_a_dictionary_come_from_one_commit(monkeypatch, tmp_path):
+    folder = early_transcoder(tmp_path / "saved")
+    files = {f"layers.1.mlp/{path.name}": path.read_bytes() for path in folder.iterdir()}
+    with fake_hub.serve(monkeypatch, tmp_path / "cache") as hub:
+        hub.revisions["main"] = files | {"config.json": b'{"transcode": true}'}
+        hub.pushes["layers.1.mlp/cfg.json"] = dict.fromkeys(hub.revisions["main"], b"{}")
+        assert ji.features.load(fake_hub.REPO, "layers.1.mlp").site == "mlp_in"
+        assert not hub.pushes
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert ji.features.load(fake_hub.REPO, "layers.1.mlp").site == "mlp_in"
