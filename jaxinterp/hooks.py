@@ -203,8 +203,14 @@ class _Hooking(Tap):
         shown = np.array(to_host(self.network.mesh, value), wide(value.dtype))
         padding = np.asarray(self.view.slots.position) < 0
         shown[padding] = 0
-        if has_keys:
-            shown = shown.swapaxes(1, 2)  # head before query
+        # TransformerLens shows normed queries and keys in the layout in which the model norms them.
+        is_normed = f"{site}_unnormed" in outline(spec).sites
+        is_flat = is_normed and outline(spec).block.attention.q.norm_spans_heads
+        is_head_first = has_keys or (is_normed and not is_flat)
+        if is_head_first:
+            shown = shown.swapaxes(1, 2)
+        elif is_flat:
+            shown = shown.reshape(*shown.shape[:2], -1)
         if site == "scores":
             seen = self.view.slots.sees(self.view.keys, spec.attention[self.stage].window)
             seen = np.asarray(seen) & ~padding[:, None]
@@ -221,7 +227,8 @@ class _Hooking(Tap):
                     f"{shown.shape}, or None."
                 )
             shown = np.array(result, shown.dtype)
-        return jnp.asarray(shown.swapaxes(1, 2) if has_keys else shown, value.dtype)
+        restored = shown.swapaxes(1, 2) if is_head_first else shown.reshape(value.shape)
+        return jnp.asarray(restored, value.dtype)
 
 
 def _takes_keyword(fn: Callable[..., Any]) -> bool:

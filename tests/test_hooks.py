@@ -3,6 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 import tiny
+from plain import Plain
 
 import jaxinterp as ji
 
@@ -99,3 +100,28 @@ def test_hooks_in_every_style_equal_the_edits():
 def test_bad_hooks_are_refused(hooks, message):
     with pytest.raises(ji.InputError, match=message):
         tiny.load("gptj").run_with_hooks(PROMPTS, fwd_hooks=hooks)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "olmo2"])
+def test_normed_queries_and_keys_have_the_layout_in_which_they_are_normed(family):
+    model, tokens = tiny.load(family), PROMPTS[0]
+    plain, size = Plain(model), model.spec.head_dim
+    # Qwen3 norms [head, position, head_dim], and OLMo [position, all heads' entries].
+    layout, second_head = {
+        "qwen3": (lambda x: x.swapaxes(0, 1), np.s_[:, 1]),
+        "olmo2": (lambda x: x.reshape(len(x), -1), np.s_[:, :, size : 2 * size]),
+    }[family]
+    (_, cache), expected = model.run_with_cache(PROMPTS), plain.cache(tokens)
+    for name in "qk":
+        np.testing.assert_allclose(cache[name, 1][0], expected[f"{name}_unnormed", 1], atol=1e-4)
+        normed = cache[f"{name}_normed", 1][0]
+        np.testing.assert_allclose(normed, layout(expected[name, 1]), atol=1e-4)
+
+    def silence(value, hook):
+        value[second_head] = 0
+
+    def plain_silence(site, layer, value):
+        return value * (np.arange(4) != 1)[:, None] if (site, layer) == ("q", 1) else value
+
+    logits = model.run_with_hooks(PROMPTS, [("blocks.1.attn.hook_q_normed", silence)])
+    np.testing.assert_allclose(logits[0], plain.logits(tokens, plain_silence), atol=1e-4)

@@ -19,7 +19,8 @@ from jaxinterp.nn import attention
 TOKENS = np.random.default_rng(0).integers(101, size=(2, 6))
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+# The blocks of every family are in test_parity.py. These differ in their embedding and unembedding.
+@pytest.mark.parametrize("family", ["gpt2", "gptj", "gemma2"])
 def test_the_model_is_called_on_traced_tokens(family):
     reference = np.load(tiny.folder(family) / "reference.npz")
     found = jax.jit(lambda model, tokens: model(tokens))(tiny.load(family), reference["tokens"])
@@ -38,7 +39,7 @@ def test_a_token_out_of_range_is_refused_or_gives_nan_when_traced():
 
 def test_a_tied_table_is_one_weight_with_one_gradient():
     model = tiny.load("gpt2")
-    gradient = jax.grad(lambda model: model(TOKENS)[:, -1, 5].sum())(model)
+    gradient = jax.jit(jax.grad(lambda model: model(TOKENS)[:, -1, 5].sum()))(model)
     (table,) = (leaf for leaf in jax.tree.leaves(gradient) if leaf.shape == (101, 32))
     assert np.abs(table[5]).max() > 0 and np.abs(table[TOKENS[0, 0]]).max() > 0
 
@@ -66,8 +67,8 @@ def test_a_replaced_module_runs_when_called_and_is_never_ignored():
     model = tiny.load("llama")
     chosen = pz.select(model).at_instances_of(ji.Site).where(lambda site: site.name == "mlp_out")
     changed = chosen.apply(lambda _: Silence())
-    expected = model.run(TOKENS, ji.zero(ji.at("mlp_out"))).unwrap("prompt", "position", "vocab")
-    np.testing.assert_allclose(changed(TOKENS), expected, atol=1e-5)
+    expected = Plain(model).logits(TOKENS[0], lambda site, _, value: value * (site != "mlp_out"))
+    np.testing.assert_allclose(jax.jit(changed.__call__)(TOKENS)[0], expected, atol=1e-5)
     with pytest.raises(ji.InputError, match="replaced or removed"):
         changed.run(TOKENS)
 
@@ -88,22 +89,6 @@ def test_long_prompts_are_scored_in_blocks_with_the_same_result(family, monkeypa
     assert "16,39]" in program and "39,39]" not in program
     expected = Plain(model).logits(prompt)
     np.testing.assert_allclose(jax.jit(model.__call__)(np.array([prompt]))[0], expected, atol=1e-4)
-
-
-def test_transformer_lens_names_mean_queries_before_their_norm():
-    model = tiny.load("qwen3")
-    _, cache = model.run_with_cache(TOKENS)
-    block, stream = model.network.blocks[1], cache["blocks.1.hook_resid_pre"]
-    normed = stream / np.sqrt((stream**2).mean(-1, keepdims=True) + 1e-6) * block["attn_norm"]
-    for name in "qk":
-        projected = (normed @ np.asarray(block[name])).reshape(
-            *TOKENS.shape, -1, model.spec.head_dim
-        )
-        np.testing.assert_allclose(cache[name, 1], projected, atol=1e-4)
-        after = model.record(TOKENS, ji.at(name, layer=1))
-        after = after.unwrap("prompt", "position", "head", "head_dim")
-        np.testing.assert_allclose(cache[f"{name}_normed", 1], after, atol=1e-4)
-        assert np.abs(after - projected).max() > 0.1
 
 
 def test_backward_hooks_name_the_calls_to_use():
