@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 
 DRAWS = 2000
 _PERMUTATIONS = 10_000
+_NORMAL_SCORES = scipy.special.ndtri(np.linspace(0, 1, DRAWS).clip(1e-4, 1 - 1e-4))
+_BLUR = 1.25  # in cases. Two equal samples then differ by up to 3.5, about as by the exact test.
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,15 +63,24 @@ def of_means(
     return Estimate(float(value), draws, len(arrays[0])) if np.isfinite(value) else UNKNOWN
 
 
-def together(rng: np.random.Generator, samples: Mapping[str, ArrayLike]) -> dict[str, Estimate]:
-    """The means of samples of the same cases, drawn alike so that their differences are paired."""
+def together(
+    rng: np.random.Generator, samples: Mapping[str, ArrayLike], *, bounded: bool = False
+) -> dict[str, Estimate]:
+    """The means of samples of the same cases, drawn alike so that their differences are paired.
+
+    `bounded` says that each case is itself a share, such as an accuracy.
+    """
     seed = rng.integers(2**63)
-    found = {}
+    means = {}
     for name, sample in samples.items():
-        mean = of_means(np.random.default_rng(seed), sample)
-        is_share = np.isin(sample, (0, 1)).all() and mean is not UNKNOWN
-        found[name] = _with_unseen_case(rng, mean) if is_share else mean
-    return found
+        same_rng = np.random.default_rng(seed)
+        mean = of_means(same_rng, sample)
+        if mean is not UNKNOWN and np.isin(sample, (0, 1)).all():
+            mean = _as_wilson(rng, mean)
+        elif bounded:
+            mean = _with_unseen_cases(same_rng, mean)
+        means[name] = mean
+    return means
 
 
 def share(rng: np.random.Generator, flags: ArrayLike) -> Estimate:
@@ -78,20 +89,40 @@ def share(rng: np.random.Generator, flags: ArrayLike) -> Estimate:
     if not count:
         return UNKNOWN
     value = float(np.mean(np.asarray(flags, np.float64)))
-    draws = rng.binomial(count, value, DRAWS) / count
-    return _with_unseen_case(rng, Estimate(value, draws, count))
+    return _as_wilson(rng, Estimate(value, rng.binomial(count, value, DRAWS) / count, count))
 
 
-def _with_unseen_case(rng: np.random.Generator, share: Estimate) -> Estimate:
-    """The share, resampled as if its flags had one more case, which is a coin's toss.
+def _as_wilson(rng: np.random.Generator, resampled: Estimate) -> Estimate:
+    """A share whose draws have the ends of Wilson's intervals as their quantiles.
 
-    Flags that all agree resample to themselves, so six right answers would prove an accuracy of 1.
-    The extra case is Jeffreys' prior: half a right answer and half a wrong one.
+    Resampled flags vary too little near 0 and 1, so only the order of their draws is kept, which
+    pairs two shares. That order is blurred by a case or so: two samples that happen to agree on
+    every case may still differ.
     """
-    count = int(share.cases)
-    tossed = rng.binomial(count, 1 / (count + 1), DRAWS)
-    true = share.draws * (count - tossed) + rng.binomial(tossed, 0.5)
-    return Estimate(share.value, true / count, count)
+    count = resampled.cases
+    order = np.argsort(resampled.draws * count + rng.normal(0, _BLUR, DRAWS))
+    z = _NORMAL_SCORES[np.argsort(order)]
+    # The correction for continuity, which is half a case at the ends of the 95% interval.
+    corrected = np.clip(resampled.value + z / 4 / count, 0, 1)
+    return Estimate(resampled.value, _wilson_end(corrected, count, z), count)
+
+
+def _with_unseen_cases(rng: np.random.Generator, mean: Estimate) -> Estimate:
+    """A mean of values from 0 to 1, allowing for cases at either end that the sample missed.
+
+    Twelve prompts that all score 1 resample to themselves, and would prove a mean of 1.
+    """
+    if mean is UNKNOWN:
+        return UNKNOWN
+    z = rng.permutation(_NORMAL_SCORES)
+    unseen = _wilson_end(np.zeros(DRAWS), mean.cases, np.abs(z))
+    return Estimate(mean.value, (1 - unseen) * mean.draws + unseen * (z > 0), mean.cases)
+
+
+def _wilson_end(observed: np.ndarray, count: float, z: np.ndarray) -> np.ndarray:
+    """The true share that lies `z` of its standard errors above the observed one."""
+    reach = z * np.sqrt(4 * count * observed * (1 - observed) + z**2)
+    return np.clip((2 * count * observed + z**2 + reach) / (2 * (count + z**2)), 0, 1)
 
 
 def faithfulness(rng: np.random.Generator, terms: Any) -> Estimate:
@@ -99,7 +130,8 @@ def faithfulness(rng: np.random.Generator, terms: Any) -> Estimate:
     if not np.isfinite(terms["faithfulness"]):
         return UNKNOWN
     samples = (terms[name] for name in ("circuit", "model", "nothing"))
-    return of_means(rng, *samples, combine=lambda kept, full, none: (kept - none) / (full - none))
+    ratio = of_means(rng, *samples, combine=lambda kept, full, none: (kept - none) / (full - none))
+    return _with_unseen_cases(rng, ratio)
 
 
 def average(estimates: Iterable[Estimate]) -> Estimate:

@@ -104,7 +104,8 @@ def _knockouts(run: TaskRun, rng: np.random.Generator) -> Found:
     found = dict.fromkeys([*groups, *choices], UNKNOWN)
     if run.by_heuristic:
         accuracy = run.by_heuristic["accuracy"]
-        found |= together(rng, {name: accuracy.sel(group=one) for name, one in groups.items()})
+        by_group = {name: accuracy.sel(group=one) for name, one in groups.items()}
+        found |= together(rng, by_group, bounded=True)
     if run.by_prompt:
         correct = run.by_prompt["correct"].sel(n=run.settings.knockout.headline)
         found |= together(rng, {name: correct.sel(choice=one) for name, one in choices.items()})

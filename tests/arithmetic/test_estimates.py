@@ -6,6 +6,7 @@ import scipy.stats
 
 from jaxinterp.arithmetic import estimates
 from jaxinterp.arithmetic.knockout import choose_neurons, nearest_free
+from jaxinterp.stats import wilson
 
 
 @pytest.mark.parametrize(
@@ -23,27 +24,58 @@ def test_what_could_not_be_measured_is_inconclusive_and_null():
     assert (found["verdict"], found["value"]) == ("inconclusive", None)
 
 
-@pytest.mark.parametrize(("cases", "controls"), [(100, 1), (100, 2), (8, 1)])
-def test_with_no_true_difference_one_verdict_in_twenty_is_decisive(monkeypatch, cases, controls):
-    monkeypatch.setattr(estimates, "DRAWS", 400)
+def decisive_share(cases, trials, controls):
+    """Of verdicts between accuracies that do not differ, on cases that differ in how hard they are."""
     rng, decisive = np.random.default_rng(0), []
-    for _ in range(600):
-        # Accuracies on cases that differ in how hard they are: of one prompt, or of 20 in a group.
-        trials, ease = (1 if cases == 100 else 20), rng.uniform(0.2, 0.9, cases)
+    for _ in range(300):
+        ease = rng.uniform(0.2, 0.9, cases)
         samples = {str(i): rng.binomial(trials, ease) / trials for i in range(1 + controls)}
-        verdict = estimates.judge(*estimates.together(rng, samples).values())["verdict"]
-        decisive.append(verdict != "inconclusive")
-    assert np.mean(decisive) == pytest.approx(0.05, abs=0.025)
+        means = estimates.together(rng, samples, bounded=True)
+        decisive.append(estimates.judge(*means.values())["verdict"] != "inconclusive")
+    return np.mean(decisive)
+
+
+@pytest.mark.parametrize(("cases", "trials", "controls"), [(40, 1, 1), (40, 1, 2), (8, 20, 1)])
+def test_with_no_true_difference_at_most_one_verdict_in_twenty_is_decisive(cases, trials, controls):
+    # Two standard errors of 300 draws above 0.05.
+    assert 0 < decisive_share(cases, trials, controls) < 0.075
 
 
 @pytest.mark.parametrize("cases", [6, 20, 100])
-def test_flags_that_all_agree_keep_an_interval(cases):
-    rng, right = np.random.default_rng(0), np.ones(cases, bool)
-    jeffreys = scipy.stats.beta.ppf(0.025, cases + 0.5, 0.5)
-    for found in (estimates.share(rng, right), estimates.together(rng, {"own": right})["own"]):
-        low, high = found.interval
-        assert found.value == high == 1
-        assert 0.7 < (1 - low) / (1 - jeffreys) < 2
+def test_a_share_has_at_least_wilsons_interval_and_covers_every_true_share(cases):
+    rng, counts = np.random.default_rng(0), np.arange(cases + 1)
+    flags = np.arange(cases) < counts[:, None]
+    wilsons = np.array([wilson(int(count), cases)[1:] for count in counts])
+    paired = estimates.together(rng, {str(k): row for k, row in enumerate(flags)}).values()
+    for shares in ([estimates.share(rng, row) for row in flags], paired):
+        intervals = np.array([share.interval for share in shares])
+        low, high = intervals.T[..., None]
+        assert (low <= wilsons[:, :1]).all() and (high >= wilsons[:, 1:]).all()
+        assert (np.diff(intervals) < 1.7 * np.diff(wilsons)).all()
+        true = np.linspace(0.0005, 0.9995, 1000)
+        chances = scipy.stats.binom.pmf(counts[:, None], cases, true)
+        assert (chances * ((low <= true) & (true <= high))).sum(0).min() > 0.95
+
+
+# The chances that both flags are true, only the first, only the second, and neither.
+@pytest.mark.parametrize("chances", [(0.95, 0.05, 0, 0), (0.5, 0.07, 0, 0.43), (0, 0.97, 0, 0.03)])
+def test_a_difference_of_shares_is_covered_where_few_cases_differ_or_agree(chances):
+    rng, covered = np.random.default_rng(0), []
+    for kinds in rng.choice(4, (200, 40), p=chances):
+        first, second = estimates.together(rng, {"a": kinds < 2, "b": kinds % 2 == 0}).values()
+        low, high = (first - second).interval
+        covered.append(low <= chances[1] - chances[2] <= high)
+    assert np.mean(covered) >= 0.95
+
+
+def test_faithfulness_and_mean_accuracy_are_covered_where_a_failure_is_rare():
+    rng, covered = np.random.default_rng(0), []
+    for scores in np.where(rng.random((200, 20)) < 0.08, 0.1, 0.99):
+        terms = {"faithfulness": 1, "circuit": scores, "model": [1] * 20, "nothing": [0] * 20}
+        accuracy = estimates.together(rng, {"own": scores}, bounded=True)["own"]
+        intervals = estimates.faithfulness(rng, terms).interval, accuracy.interval
+        covered.append([low <= 0.08 * 0.1 + 0.92 * 0.99 <= high for low, high in intervals])
+    assert np.mean(covered, 0).min() >= 0.95
 
 
 @pytest.mark.parametrize(("cases", "verdict"), [(6, "inconclusive"), (60, "supported")])
