@@ -23,6 +23,7 @@ TOKENS = [RNG.integers(0, 4, length).tolist() for length in RNG.integers(2, 6, 6
 STREAM = ji.at("resid_post", layer=[0, 2])
 
 
+@pytest.mark.slow
 def test_the_recipe_for_checkpoints_agrees_with_a_plain_loop(tmp_path, monkeypatch):
     page = (Path(__file__).parents[1] / "docs" / "probes.md").read_text(encoding="utf-8")
     recipe, names = re.search(r"```python\n(.*?)```", page, re.S)[1], {"__name__": "__main__"}
@@ -95,13 +96,31 @@ def test_token_labels_give_the_probe_of_the_unpadded_tokens():
 
 def test_padding_is_never_an_example_even_if_it_has_a_label():
     values = tiny.load("llama").record(TOKENS, STREAM, labelled=True)
-    probes = fit(values, values.token == "3")
+    probes = fit(values, values.token == "3", groups=range(60))
     held_out = np.unique(probes.prompt)
     assert len(held_out) == 12
     expected = [(p, i - len(TOKENS[p])) for p in held_out for i in range(len(TOKENS[p]))]
-    assert list(zip(probes.prompt.values, probes.position.values, strict=True)) == expected
+    assert scored_tokens(probes) == expected
     assert probes.target.values.tolist() == [TOKENS[p][i] == 3 for p, i in expected]
     assert probes.score.sel(layer=0) == 1
+
+
+def test_no_token_is_scored_whose_prefix_was_trained_on():
+    model, prompts = tiny.load("llama"), TOKENS[:30] * 2
+    recorded = model.record(prompts, STREAM, labelled=True)
+    for probes in (
+        scan(model, prompts, prompts, layer=[0, 2], position=None),
+        fit(recorded, prompts),
+    ):
+        trained = set(range(60)) - set(probes.prompt.values)
+        scored = [prompts[p][: len(prompts[p]) + i + 1] for p, i in scored_tokens(probes)]
+        # A held-out prompt with no token to score is not listed, but it is in a trained one.
+        seen = [prompts[p][:end] for p in trained for end in range(1, 6)]
+        assert len(scored) >= 10 and not any(prefix in seen for prefix in scored)
+
+
+def scored_tokens(probes):
+    return list(zip(probes.prompt.values, probes.position.values, strict=True))
 
 
 def test_a_probe_that_memorises_prompts_gains_nothing_on_held_out_tokens():

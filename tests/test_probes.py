@@ -1,15 +1,21 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
+import scipy.special
 import tiny
 import xarray as xr
 
 import jaxinterp as ji
 from jaxinterp.probes import Settings, direction, fit, scan
+from jaxinterp.probes.training import make_task
 
 RNG = np.random.default_rng(0)
 PLANTED = np.linalg.qr(RNG.normal(size=(32, 1)))[0][:, 0]
 NOISE = RNG.normal(size=(2, 1000, 32))
 SIGNS = RNG.choice([-1, 1], 1000)
+NINE = np.arange(1000) % 9
+ADAM = Settings(steps=100, control=False)
 
 
 def planted(signal):
@@ -48,6 +54,82 @@ def test_regression_reaches_least_squares():
     assert direction(probes.isel(layer=1)).unwrap("embed") @ PLANTED > 0.95
     by_hand = x[test, :-1] @ probes.weights.values[1] + probes.bias.values[1]
     np.testing.assert_allclose(by_hand, probes.prediction[1], atol=0.01)
+
+
+def correlated():
+    """Features that differ from one another by a hundredth, and a number that lies in that gap."""
+    values = NOISE[0, :, :1] + 0.01 * NOISE[1]
+    return values.astype(np.float32), NOISE[1, :, 0] - NOISE[1, :, 1] + 0.1 * SIGNS
+
+
+def as_trained(values, probes):
+    """The training prompts, their standardised features, and the probe's weights for those."""
+    train = np.setdiff1d(np.arange(len(values)), probes.prompt)
+    x = values[train].astype(float)
+    scale = np.sqrt(x.var(0) + 0.01 * x.var(0).mean())
+    return train, (x - x.mean(0)) / scale, probes.weights.values * scale
+
+
+def test_a_default_regression_probe_is_the_ridge_solution():
+    values, y = correlated()
+    probes = fit(ji.named(values, "prompt", "embed"), y, kind="regression")
+    train, x, weights = as_trained(values, probes)
+    ridge = np.linalg.solve(x.T @ x + np.eye(32), x.T @ y[train])
+    np.testing.assert_allclose(weights, ridge, atol=1e-3 * abs(ridge).max())
+    stopped = fit(ji.named(values, "prompt", "embed"), y, kind="regression", settings=ADAM)
+    assert stopped.train_score < probes.train_score - 0.02
+
+
+def test_a_default_classifier_has_the_least_loss_that_scipy_finds():
+    values, y = correlated()
+    labels = (y > 0).astype(int)
+    probes = fit(ji.named(values, "prompt", "embed"), labels)
+    train, x, weights = as_trained(values, probes)
+
+    def loss(weights, logits):
+        log_probs = scipy.special.log_softmax(logits, 1)[np.arange(len(train)), labels[train]]
+        return np.square(weights).sum() / 2 - log_probs.sum()
+
+    def loss_of(flat):
+        return loss(flat[2:], x @ flat[2:].reshape(32, 2) + flat[:2])
+
+    least = scipy.optimize.minimize(loss_of, np.zeros(66), method="L-BFGS-B", tol=1e-12).fun
+    reached = loss(weights, values[train] @ probes.weights.values.T + probes.bias.values)
+    assert reached == pytest.approx(least, rel=1e-4)
+
+
+def test_explicit_steps_of_adam_find_a_planted_direction():
+    probes = fit(planted(3 * SIGNS)[{"layer": 1}], SIGNS, kind="regression", settings=ADAM)
+    assert probes.score > 0.85 and direction(probes).unwrap("embed") @ PLANTED > 0.95
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rounding"), [("float32", 0), ("float32", 1e-6), ("bfloat16", 3e-3)]
+)
+def test_copies_of_a_prompt_stay_on_one_side(dtype, rounding):
+    original = np.arange(1000) % 25
+    values = NOISE[0, original] * (1 + rounding * NOISE[1])
+    values = ji.named(jnp.asarray(values, dtype), "prompt", "embed")
+    probes = fit(values, SIGNS[original])
+    assert np.bincount(original[probes.prompt]).tolist().count(40) == 5 == len(probes.prompt) / 40
+    assert fit(values, SIGNS[original], groups=range(1000)).score == probes.train_score == 1
+
+
+def test_groups_say_which_prompts_stay_together():
+    subjects = np.array(list("abcdefghij"))[np.arange(1000) % 10]
+    probes = fit(planted(SIGNS), SIGNS, groups=subjects)
+    assert len(set(subjects[probes.prompt])) == 2 and len(probes.prompt) == 200
+
+
+@pytest.mark.parametrize("position", [1, [1, -1], None])
+def test_prompts_that_are_the_same_up_to_the_probed_token_stay_on_one_side(position):
+    # Each of 20 subjects, with a label of its own, is followed by 8 endings.
+    subject, ending = np.divmod(np.arange(160), 8)
+    prompts = np.column_stack([0 * subject, subject, ending, ending]).tolist()
+    model, options = tiny.load("llama"), {"layer": [2, 0], "position": position}
+    recorded = model.record(prompts, ji.at("resid_post", **options))
+    for probes in (scan(model, prompts, subject % 2, **options), fit(recorded, subject % 2)):
+        assert len(set(subject[probes.prompt])) == 4 and len(probes.prompt) == 32
 
 
 def test_many_classes_and_a_memorising_probe_gains_nothing_held_out():
@@ -94,6 +176,8 @@ def test_scan_equals_fit_whether_streamed_or_not():
         (lambda v: fit(v * np.nan, SIGNS), "NaN"),
         (lambda v: fit(v, SIGNS.astype(str), kind="regression"), "needs numbers"),
         (lambda v: fit(v, SIGNS, kind="class"), "Did you mean 'classes'"),
+        (lambda v: fit(v, SIGNS, groups=[1, 2]), "one key for each of 1000"),
+        (lambda v: fit(ji.named(NOISE[0, NINE], "prompt", "embed"), NINE), "groups=range"),
         (lambda v: Settings(held_out=20), "between 0 and 1"),
         (lambda v: direction(fit(v, SIGNS), 0), "no class 0"),
         (
@@ -114,9 +198,8 @@ def test_bad_input_is_refused(call, message):
 @pytest.mark.parametrize("counts", [(24, 24), (40, 5, 15), (7, 30, 1, 12)])
 def test_the_split_is_stratified_by_class(counts):
     labels = np.repeat(np.arange(len(counts)), counts)
-    values = ji.named(NOISE[0, : len(labels)], "prompt", "embed")
     for seed in range(8):
-        probes = fit(values, labels, settings=Settings(steps=1, control=False, seed=seed))
-        held_out = np.bincount(probes.target, minlength=len(counts))
+        test = make_task(labels, len(labels), "classes", Settings(seed=seed)).test
+        held_out = np.bincount(labels[test], minlength=len(counts))
         assert held_out.sum() == round(0.2 * len(labels))
         assert (abs(held_out - held_out.sum() * np.array(counts) / len(labels)) < 1).all()

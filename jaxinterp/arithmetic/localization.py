@@ -30,7 +30,8 @@ def probe_result(
         seed=int(rng.integers(2**31)),
     )
     prompts, labels = task.prompts(rows), task.values(rows)
-    found = probes.scan(model, prompts, labels, position=positions, settings=how)
+    # The paper splits by problem, and no two problems are the same.
+    found = probes.scan(model, prompts, labels, position=positions, settings=how, groups=rows)
     found = found.transpose("layer", "position", ...)
     score = found["score"].values
     final = found.isel(layer=-1, position=-1)

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from jax.sharding import Mesh
 
-from jaxinterp.arrays import NamedArray, is_named, named
+from jaxinterp.arrays import NamedArray, is_named, named, origin_of
 from jaxinterp.engine.jobs import Chunk, Job
 from jaxinterp.engine.progress import bar
 from jaxinterp.errors import InputError, size_text, suggest
@@ -18,6 +18,7 @@ from jaxinterp.interventions.selections import at
 from jaxinterp.model import Model
 from jaxinterp.nn.outline import outline
 from jaxinterp.nn.sharding import AXES
+from jaxinterp.probes.copies import by_keys, by_tokens, by_values
 from jaxinterp.probes.examples import FEATURE_AXES, are_per_token, as_examples
 from jaxinterp.probes.training import Settings, fit_probes, make_task, probe_need
 
@@ -31,6 +32,7 @@ def fit(
     *,
     kind: Kind = "classes",
     settings: Settings = _DEFAULTS,
+    groups: Any = None,
 ) -> xr.Dataset:
     """Train a probe on recorded values for each index of their layer, position and head axes.
 
@@ -46,8 +48,11 @@ def fit(
 
     With a list of labels for each prompt, one for each token, the positions share one probe. None
     leaves a token out, and each prompt's tokens are all trained on or all held out.
+
+    Prompts with the same values stay on one side of the split. `groups`, with a key for each
+    prompt, replaces that rule: prompts with the same key then stay together.
     """
-    return _fit(values, labels, kind, settings, _mesh_of(values))
+    return _fit(values, labels, kind, settings, _mesh_of(values), groups)
 
 
 def _mesh_of(values: NamedArray | xr.DataArray) -> Mesh | None:
@@ -63,11 +68,22 @@ def _fit(
     kind: Kind,
     settings: Settings,
     mesh: Mesh | None,
+    groups: Any,
+    copies: np.ndarray | None = None,
 ) -> xr.Dataset:
+    """`copies` is [prompt, position], from the tokens. Left out, the values are compared."""
     examples = as_examples(values, labels)
     *axes, row, feature = examples.values.dims
     *grid, count, width = examples.values.shape
-    task = make_task(examples.labels, count, kind, settings, examples.prompt_of)
+    prompt_of = examples.prompt_of
+    if groups is not None:
+        keys = by_keys(groups, examples.prompts)
+        prompt_of, copies = (None, keys[:, None]) if prompt_of is None else (keys[prompt_of], None)
+    elif copies is None:
+        copies = by_values(examples.values) if settings.held_out else None
+    elif prompt_of is not None:
+        copies = copies[prompt_of, examples.position_of, None]
+    task = make_task(examples.labels, count, kind, settings, prompt_of, copies)
     # The job's rows are probes here. Its devices share out each minibatch, and not the probes.
     x = [examples.values.values[index] for index in np.ndindex(*grid)]
     need = probe_need(task, width)
@@ -115,12 +131,14 @@ def scan(
     position: int | str | Sequence[int | str] | None = -1,
     kind: Kind = "classes",
     settings: Settings = _DEFAULTS,
+    groups: Any = None,
 ) -> xr.Dataset:
     """Record a site and `fit` its probes, as many layers at a time as `settings.memory` holds.
 
     `layer=None` is every layer, and `position=None` every position of prompts of one length.
     Layers and positions become coordinates. With a label for each token, give `position=None`: the
-    prompts may then differ in length.
+    prompts may then differ in length. Prompts that are the same up to the last probed token stay on
+    one side of the split, unless `groups` is given, as for `fit`.
     """
     lengths = [len(tokens) for tokens in model.tokenize(prompts)]
     per_token = are_per_token(labels)
@@ -133,9 +151,14 @@ def scan(
                 "Give position= as names, or count from the end."
             )
         position = range(lengths[0])
+
+    def probed(layer: list[int] | None) -> xr.Dataset:
+        values = model.record(prompts, at(site, layer=layer, position=position))
+        copies = by_tokens(origin_of(values))
+        return _fit(values, labels, kind, settings, model.mesh, groups, copies)
+
     if site in sites.OUTSIDE_LAYERS and layer is None:
-        values = model.record(prompts, at(site, position=position))
-        return _at_positions(_fit(values, labels, kind, settings, model.mesh), position)
+        return _at_positions(probed(None), position)
 
     spec = model.spec
     declared, known = outline(spec), sites.parse_site(site)[0]
@@ -150,10 +173,7 @@ def scan(
     parts = []
     for start in range(0, len(layers), group):
         some = layers[start : start + group]
-        values = model.record(prompts, at(site, layer=some, position=position))
-        part = _fit(values, labels, kind, settings, model.mesh)
-        parts.append(part.assign_coords(layer=[index % spec.layers for index in some]))
-        del values
+        parts.append(probed(some).assign_coords(layer=[index % spec.layers for index in some]))
     result = xr.concat(
         parts, "layer", data_vars="minimal", coords="minimal", compat="override", join="exact"
     )

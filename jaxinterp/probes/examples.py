@@ -20,8 +20,10 @@ class Examples:
     # The axes that index probes, then `prompt` (or `example`, for tokens), then the features.
     values: xr.DataArray
     labels: Any
-    # For tokens, the row of the recording that each is from.
+    prompts: int
+    # For tokens, the row and the position of the recording that each is from.
     prompt_of: Int[np.ndarray, " example"] | None = None
+    position_of: Int[np.ndarray, " example"] | None = None
     # For prompts, the positions at which some of them have no token.
     padded: Bool[np.ndarray, " position"] | None = None
 
@@ -40,8 +42,9 @@ def are_per_token(labels: Any) -> bool:
 
 def as_examples(values: NamedArray | xr.DataArray, labels: Any) -> Examples:
     array, padded = _read(values)
+    prompts = array.sizes["prompt"]
     if not are_per_token(labels):
-        return Examples(array, labels, padded=None if padded is None else padded.max(0))
+        return Examples(array, labels, prompts, padded=None if padded is None else padded.max(0))
     if "position" not in array.dims:
         raise InputError(
             "These labels are one for each token, but the values have no `position` axis. Record "
@@ -49,7 +52,7 @@ def as_examples(values: NamedArray | xr.DataArray, labels: Any) -> Examples:
         )
     if padded is None:
         _refuse_lost_padding(values)
-        padded = np.zeros((array.sizes["prompt"], array.sizes["position"]), bool)
+        padded = np.zeros((prompts, array.sizes["position"]), bool)
     grid = _label_grid(labels, array, padded)
     kept = ~padded & ~pd.isna(grid)
     given = grid[kept].tolist()
@@ -58,7 +61,8 @@ def as_examples(values: NamedArray | xr.DataArray, labels: Any) -> Examples:
     rows, columns = np.nonzero(kept)
     array = array.assign_coords(position=array["position"].values)
     tokens = array.isel(prompt=("example", rows), position=("example", columns))
-    return Examples(tokens.transpose(..., "example", array.dims[-1]), np.array(given), rows)
+    tokens = tokens.transpose(..., "example", array.dims[-1])
+    return Examples(tokens, np.array(given), prompts, rows, columns)
 
 
 def _read(

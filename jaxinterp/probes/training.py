@@ -9,28 +9,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxinterp.arrays import is_named
+from jaxinterp.engine.buckets import fine_bucket
 from jaxinterp.engine.jobs import Need
 from jaxinterp.errors import InputError, suggest
-from jaxinterp.nn.sharding import axis_size, split_work, to_host
+from jaxinterp.nn.context import AnyArray
+from jaxinterp.nn.sharding import axis_size, replicate, split_work, to_host
 
 # Training is short and gradients fade fast. With the usual b2 the first ones would freeze the rest.
 _ADAM = optax.scale_by_adam(b2=0.9)
+_LBFGS = optax.scale_by_lbfgs()
+_ROUND, _MOST_ROUNDS = 10, 2000  # steps of L-BFGS between two tests of convergence, and such rounds
 _CLASS_BUCKET = 64  # class counts are rounded up to this, so that similar tasks share a compile
 _BLOCK = 256  # examples that are copied at once, to sum or to predict them
+_COPIES_ADVICE = (
+    " Prompts that are the same up to the probed token stay on one side of the split. To score "
+    "copies of what was trained on, pass groups=range(len(prompts))."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How probes are trained: by Adam with cosine decay, on standardised features."""
+    """How probes are trained: on standardised features, to the optimum unless `steps` is given."""
 
     held_out: float = 0.2  # share of the prompts kept for scoring; 0 trains on them all
-    steps: int = 100
-    batch: int = 256
-    learning_rate: float | None = None  # None is 0.5 / sqrt(features)
+    steps: int | None = None  # take so many steps of Adam with cosine decay, and stop there
+    batch: int = 256  # Adam's
+    learning_rate: float | None = None  # Adam's. None is 0.5 / sqrt(features)
     l2: float = 1.0  # times half the squared weights, added to the loss summed over prompts
     control: bool = True  # also train on shuffled labels
     keep_weights: bool = True
@@ -56,7 +65,7 @@ class Task:
     shuffled: np.ndarray
     train: np.ndarray
     test: np.ndarray
-    batches: np.ndarray  # [step, batch], of examples in `train`
+    batches: np.ndarray  # [step, batch], of examples in `train`, for Adam
 
     @property
     def outputs(self) -> int:
@@ -109,45 +118,82 @@ def make_task(
     kind: str,
     settings: Settings,
     prompt_of: Int[np.ndarray, " example"] | None = None,
+    copies: Int[np.ndarray, "example position"] | None = None,
 ) -> Task:
-    """Split `count` examples, which are prompts, or tokens of the prompts in `prompt_of`."""
+    """Split `count` examples, which are prompts, or tokens of the prompts in `prompt_of`.
+
+    Examples with the same numbers in `copies` are not both trained on and scored.
+    """
     labels = checked_labels(labels, count, kind)
     if kind == "regression":
         classes, y = None, labels.astype(np.float64)
     else:
         classes, y = np.unique(labels, return_inverse=True)
     rng = np.random.default_rng(settings.seed)
-    held_out = round(count * settings.held_out)
+    copies = np.arange(count)[:, None] if copies is None else copies
     if prompt_of is not None:
-        test, train = _split_by_prompt(prompt_of, settings.held_out, rng)
-    elif classes is None:
-        test, train = np.split(rng.permutation(count), [held_out])
+        groups = _same_prompts(prompt_of, copies[:, 0])
     else:
-        test, train = _split_by_class(y, held_out, rng)
+        groups = _groups(copies, y, 2 if classes is None else len(classes))
+    _, firsts = np.unique(groups, return_index=True)
+    held_out = round(len(firsts) * settings.held_out)
+    if classes is None or prompt_of is not None:
+        sides = np.split(rng.permutation(len(firsts)), [held_out])
+    else:
+        sides = list(_split_by_class(y[firsts], held_out, rng))
+    test, train = (_members(groups, side) for side in sides)
+    if prompt_of is not None:
+        # Prompts that begin alike have tokens that are copies, such as BOS.
+        test, train = test[~np.isin(copies[test], copies[train])[:, 0]], np.sort(train)
+    has_copies = len(np.unique(copies, axis=0)) < count
     can_score = len(set(y[test])) >= (2 if classes is None else 1)
+    if has_copies and classes is not None:
+        can_score = bool(np.isin(y[test], y[train]).any())
     if len(set(y[train])) < 2 or (settings.held_out and not can_score):
         raise InputError(
             f"{len(train)} training and {len(test)} held-out "
             f"{'prompts' if prompt_of is None else 'tokens'} with {len(set(y))} distinct "
             "labels are too few to train and score a probe. Give more prompts or labels."
+            + (_COPIES_ADVICE if has_copies else "")
         )
     shuffled = rng.permutation(y)
     if classes is not None:
         # Each side keeps its share of every class, so `chance` holds for the control too.
         shuffled[train], shuffled[test] = rng.permutation(y[train]), rng.permutation(y[test])
-    batch = min(settings.batch, len(train))
-    epochs = [rng.permutation(train) for _ in range(settings.steps * batch // len(train) + 1)]
-    batches = np.concatenate(epochs)[: settings.steps * batch].reshape(-1, batch)
+    batch, steps = min(settings.batch, len(train)), settings.steps or 0
+    epochs = [rng.permutation(train) for _ in range(steps * batch // len(train) + 1)]
+    batches = np.concatenate(epochs)[: steps * batch].reshape(-1, batch)
     return Task(labels, classes, y, shuffled, train, np.sort(test), batches)
 
 
-def _split_by_prompt(
-    prompt_of: Int[np.ndarray, " example"], share: float, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Held-out and training tokens. A prompt's tokens say much of each other, so stay together."""
-    prompts = rng.permutation(np.unique(prompt_of))
-    is_held_out = np.isin(prompt_of, prompts[: round(len(prompts) * share)])
-    return np.flatnonzero(is_held_out), np.flatnonzero(~is_held_out)
+def _groups(
+    copies: Int[np.ndarray, "example position"], y: np.ndarray, classes: int
+) -> Int[np.ndarray, " example"]:
+    """Number the sets of prompts that stay on one side, in order of their first."""
+    groups = np.unique(copies, axis=0, return_inverse=True)[1]
+    for column in copies.T:
+        # All positions share one split. If an early token decides the label, and each class has
+        # several such tokens, a probe could know them by heart.
+        distinct = len(set(column))
+        decides = len(set(zip(column, y, strict=True))) == distinct
+        if decides and 5 * classes <= distinct < len(set(groups)):
+            groups = column
+    # Where all prompts are alike, there is nothing to know by heart.
+    return pd.factorize(groups)[0] if len(set(groups)) > 1 else np.arange(len(y))
+
+
+def _same_prompts(
+    prompt_of: Int[np.ndarray, " example"], copies: Int[np.ndarray, " example"]
+) -> Int[np.ndarray, " example"]:
+    """A prompt's tokens say much of each other, so stay together, and with the prompt's copies."""
+    prompts = pd.Series(copies).groupby(prompt_of).agg(tuple)
+    return pd.factorize(prompts)[0][prompts.index.get_indexer(prompt_of)]
+
+
+def _members(groups: Int[np.ndarray, " example"], chosen: np.ndarray) -> np.ndarray:
+    """The examples of some groups, in the order of those."""
+    places = pd.Index(chosen).get_indexer(groups)
+    return np.argsort(places, kind="stable")[(places < 0).sum() :]
 
 
 def _split_by_class(
@@ -243,46 +289,114 @@ def _train(
         # Start from the classes' frequencies. Padding and unseen classes can then never win.
         counts = np.bincount(y[task.train], minlength=padded)
         bias[:] = np.where(counts > 0, np.log(np.maximum(counts, 1)), -1e4)
-    params = jax.device_put((np.zeros((probes, width, padded), np.float32), bias))
-    state = _start(params)
-    peak = 0.5 / width**0.5 if settings.learning_rate is None else settings.learning_rate
+    start = np.zeros((probes, width, padded), np.float32), bias
     l2 = np.float32(settings.l2 / len(task.train))
-    for step, rows in enumerate(task.batches):
-        rate = np.float32(peak * (1 + np.cos(np.pi * step / settings.steps)) / 2)
-        padded_rows = np.pad(rows, (0, -len(rows) % axis_size(mesh, "data")))
-        shares = (np.arange(len(padded_rows)) < len(rows)) / np.float32(len(rows))
-        minibatch = x[:, padded_rows], y[padded_rows], shares.astype(np.float32)
-        params, state = _step(params, state, minibatch, rate, l2, regress, mesh)
-    weights, bias = (to_host(mesh, p)[..., :outputs] for p in params)
-    return weights * spread, bias * spread + centre
+    if settings.steps is None:
+        size = fine_bucket(len(task.train))
+        optima = [
+            _optimum((weights, biases), _batch(values, y, task.train, size, mesh), l2, task, mesh)
+            for values, weights, biases in zip(x, *start, strict=True)
+        ]
+        weights, bias = map(np.stack, zip(*optima, strict=True))
+    else:
+        params = jax.device_put(start)
+        state = _start(params)
+        peak = 0.5 / width**0.5 if settings.learning_rate is None else settings.learning_rate
+        for step, rows in enumerate(task.batches):
+            rate = np.float32(peak * (1 + np.cos(np.pi * step / settings.steps)) / 2)
+            minibatch = _batch(x, y, rows, len(rows), mesh)
+            params, state = _step(params, state, minibatch, rate, l2, regress, mesh)
+        weights, bias = (to_host(mesh, p) for p in params)
+    return weights[..., :outputs] * spread, bias[..., :outputs] * spread + centre
 
 
-Params = tuple[Float[Array, "probe feature output"], Float[Array, "probe output"]]
+Params = tuple[Float[AnyArray, "*probe feature output"], Float[AnyArray, "*probe output"]]
+# Values, labels and each example's share of the loss, which is 0 if it is filler.
+Batch = tuple[Float[AnyArray, "*probe batch feature"], AnyArray, Float[AnyArray, " batch"]]
 _start = jax.jit(_ADAM.init)
+
+
+def _batch(x: np.ndarray, y: np.ndarray, rows: np.ndarray, size: int, mesh: Mesh | None) -> Batch:
+    """Some examples, filled up to at least `size`."""
+    padded = np.pad(rows, (0, size + -size % axis_size(mesh, "data") - len(rows)))
+    shares = (np.arange(len(padded)) < len(rows)) / np.float32(len(rows))
+    return x[..., padded, :], y[padded], shares.astype(np.float32)
+
+
+def _loss(probe: Params, batch: Batch, l2: Array, regress: bool) -> Array:
+    (weights, bias), (x, y, shares) = probe, batch
+    out = jnp.matmul(x, weights, precision="highest") + bias
+    if regress:
+        errors = optax.l2_loss(out[:, 0], y)
+    else:
+        errors = optax.softmax_cross_entropy(out, jax.nn.one_hot(y, len(bias)))
+    return (errors * shares).sum() + l2 * optax.l2_loss(weights).sum()
 
 
 @partial(jax.jit, static_argnames=("regress", "mesh"), donate_argnums=(0, 1))
 def _step(
     params: Params,
     state: optax.OptState,
-    minibatch: tuple[Float[Array, "probe batch feature"], Array, Float[Array, " batch"]],
+    minibatch: Batch,
     rate: Array,
     l2: Array,
     regress: bool,
     mesh: Mesh | None,
 ) -> tuple[Params, optax.OptState]:
-    """`minibatch` holds values, labels and each example's share of the loss: 0 if it is filler."""
+    """One step of Adam for all probes."""
     x, y, shares = minibatch
     x = split_work(mesh, x.swapaxes(0, 1)).swapaxes(0, 1)
-
-    def loss(probe: Params, x: Array) -> Array:
-        weights, bias = probe
-        out = jnp.matmul(x, weights, precision="highest") + bias
-        if regress:
-            errors = optax.l2_loss(out[:, 0], y)
-        else:
-            errors = optax.softmax_cross_entropy(out, jax.nn.one_hot(y, len(bias)))
-        return (errors * shares).sum() + l2 * optax.l2_loss(weights).sum()
-
-    updates, state = _ADAM.update(jax.vmap(jax.grad(loss))(params, x), state)
+    gradient = jax.grad(lambda probe, x: _loss(probe, (x, y, shares), l2, regress))
+    updates, state = _ADAM.update(jax.vmap(gradient)(params, x), state)
     return jax.tree.map(lambda p, update: p - rate * update, params, updates), state
+
+
+def _optimum(
+    probe: Params, batch: Batch, l2: np.floating, task: Task, mesh: Mesh | None
+) -> list[np.ndarray]:
+    """Train one probe by L-BFGS on all its examples, until its loss stops falling."""
+    regress, batch = task.classes is None, jax.device_put(batch)
+    shapes = jax.eval_shape(_LBFGS.init, probe)
+    state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    for _ in range(_MOST_ROUNDS):
+        probe, state, progress = _lbfgs_round(probe, state, batch, l2, regress, mesh)
+        if progress < (1e-10 if regress else 1e-5):
+            return [to_host(mesh, part) for part in probe]
+    raise InputError(
+        f"A probe has not converged after {_ROUND * _MOST_ROUNDS:,} steps. Raise Settings(l2=), "
+        "or give Settings(steps=) to stop early on purpose."
+    )
+
+
+@partial(jax.jit, static_argnames=("regress", "mesh"))
+def _lbfgs_round(
+    probe: Params, state: optax.OptState, batch: Batch, l2: Array, regress: bool, mesh: Mesh | None
+) -> tuple[Params, optax.OptState, Array]:
+    """Some steps, and the share of the loss that they removed.
+
+    That share comes from the slopes, which keep their digits near the optimum, unlike the loss.
+    """
+    batch = split_work(mesh, batch[0]), *batch[1:]
+    evaluate = jax.value_and_grad(lambda probe: _loss(probe, batch, l2, regress))
+
+    def step(_: int, carried: tuple[Any, ...]) -> tuple[Any, ...]:
+        probe, state, loss, gradient, removed = carried
+        direction, state = _LBFGS.update(gradient, state, probe)
+        slope = optax.tree.vdot(gradient, direction)
+
+        def halved(trial: tuple[Any, ...]) -> tuple[Any, ...]:
+            moved = optax.tree.add_scale(probe, -trial[0] / 2, direction)
+            return trial[0] / 2, moved, *evaluate(moved)
+
+        def overshoots(trial: tuple[Any, ...]) -> Array:
+            length, _, new_loss, new_gradient = trial
+            climbs = -optax.tree.vdot(new_gradient, direction) > 0.9 * slope
+            return (climbs | ~(new_loss <= loss * (1 + 1e-6))) & (length > 1e-6)
+
+        untried = jnp.float32(2), probe, loss + jnp.inf, gradient
+        length, probe, loss, gradient = jax.lax.while_loop(overshoots, halved, untried)
+        return probe, state, loss, gradient, removed + length * jnp.abs(slope)
+
+    start = probe, state, *evaluate(probe), jnp.float32(0)
+    probe, state, loss, _, removed = jax.lax.fori_loop(0, _ROUND, step, start)
+    return probe, state, replicate(mesh, removed / (loss + 1e-3))
