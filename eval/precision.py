@@ -1,8 +1,8 @@
 """How far sweeps in float32 and in mixed precision are from float64, on real models.
 
 Mixed passes where its root-mean-square error is under 2% of the effects' or within 1.5 times
-float32's, its Spearman correlation is above 0.999 wherever float32's is, and the error that it
-reports is within a factor of 3 of the true one. Exits with 1 otherwise.
+float32's, its Spearman correlation is above 0.999 wherever float32's is, and the error that each
+dtype reports is at least 0.8 of the true one. Exits with 1 otherwise.
 """
 
 import argparse
@@ -62,22 +62,23 @@ def compare(name: str) -> Iterator[tuple[list[str], bool]]:
     for key, (truth, _) in exact.items():
         errors = {dtype: rms(each[key].effects - truth) for dtype, each in found.items()}
         ranks = {dtype: spearmanr(each[key].effects, truth)[0] for dtype, each in found.items()}
-        reported = found["mixed"][key].reported / errors["mixed"]
+        reported = [found[dtype][key].reported / errors[dtype] for dtype in found]
         passes = (
             errors["mixed"] < max(0.02 * rms(truth), 1.5 * errors["float32"])
             and (ranks["mixed"] > 0.999 or ranks["float32"] <= 0.999)
-            and 1 / 3 < reported < 3
+            and min(reported) >= 0.8
         )
         cells = [f"{errors[dtype] / rms(truth):.3%}" for dtype in found]
         cells += [f"{ranks[dtype]:.5f}" for dtype in found]
-        yield [name.split("/")[-1], *key, *cells, f"{reported:.2f}"], passes
+        cells += [f"{ratio:.2f}" for ratio in reported]
+        yield [name.split("/")[-1], *key, *cells], passes
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
     header = ["model", "sweep", "metric", "error: float32", "mixed", "Spearman: float32", "mixed"]
-    print("|", " | ".join([*header, "reported over true error", ""]), "|")
+    print("|", " | ".join([*header, "noise over true error: float32", "mixed", ""]), "|")
     misses = 0
     with warnings.catch_warnings(action="ignore"):
         for name in parser.parse_args().models:

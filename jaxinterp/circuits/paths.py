@@ -25,7 +25,7 @@ from jaxinterp.sweeps.api import Options, Over, run_sweep
 from jaxinterp.sweeps.base_run import BaseRun
 from jaxinterp.sweeps.manifest import manifest, selection_digest
 from jaxinterp.sweeps.problem import Problem, Swept, pose_each
-from jaxinterp.sweeps.tiles import Finals, Kind, Tile, jittered
+from jaxinterp.sweeps.tiles import Finals, Kind, Tile
 
 SENDERS = ("embed", "z", "head_out", "attn_out", "mlp_post", "mlp_out")
 RECEIVERS = ("q", "k", "v", "q_unnormed", "k_unnormed", "mlp_post", "final_norm")
@@ -171,10 +171,7 @@ class Paths(Kind):
 
         first = min(patches, default=layers)
         x = base.input(first, slots)
-        x = output_of(forward(compiled(base.network, first, first), x, context_of))
-        x = jittered(x, tile.cell_of(slots))
-        if first < layers:
-            x = output_of(forward(compiled(base.network, first + 1, layers), x, context_of))
+        x = output_of(forward(compiled(base.network, first, layers), x, context_of))
         return Finals(x, slots)
 
     def _first_pass(

@@ -18,7 +18,7 @@ from jaxinterp.sweeps.savings import (
     may_be_idle,
     stays_rank_one,
 )
-from jaxinterp.sweeps.tiles import Finals, Kind, Tile, jittered
+from jaxinterp.sweeps.tiles import Finals, Kind, Tile
 
 
 class Exact(Kind):
@@ -48,9 +48,7 @@ class Exact(Kind):
 
     def run(self, base: BaseRun, tile: Tile) -> Finals:
         run = _TileRun(self, base, tile)
-        x = run.through(tile.entry, tile.entry, base.input(tile.entry, run.slots))
-        x = jittered(x, tile.cell_of(run.slots))
-        x = run.through(tile.entry + 1, base.network.spec.layers, x)
+        x = run.through(tile.entry, base.network.spec.layers, base.input(tile.entry, run.slots))
         return Finals(x, run.slots, run.rank_one)
 
 

@@ -18,16 +18,16 @@ from jaxinterp.errors import InputError, size_text
 from jaxinterp.nn.outline import outline
 from jaxinterp.sweeps.base_run import Keep
 from jaxinterp.sweeps.savings import first_column
-from jaxinterp.sweeps.tiles import JITTERED, NULL, Kind, Tile
+from jaxinterp.sweeps.tiles import NULL, Kind, Tile
 
-NOISE_SAMPLES = 8
+RERUN_TILES = 2  # at least so many run a second time, for the rounding noise
 
 Counts = tuple[tuple[int, int], ...]  # (slots in a cell, how many such cells), longest first
 
 
 @dataclass(frozen=True)
 class Plan:
-    tiles: list[Tile]  # those with controls come first
+    tiles: list[Tile]  # the one with the control comes first
     n_bytes: int  # activations per device
 
 
@@ -38,6 +38,10 @@ class Planner:
         problem = self.problem = kind.problem
         self.kind, self.job, self.batch = kind, job, problem.scorer.batch
         self.most_cells = 1 if problem.has_function else most_cells
+        self.controls = [NULL]
+        # The slots and the most cells of a tile, by the chunk's prompts and length.
+        self.shapes: dict[tuple[int, int], tuple[int, int]] = {}
+        self.keeps_shapes = False  # whether later plans take those, and so compile nothing
         self.idle = np.flatnonzero(~problem.cells.live.any(1))  # the cells that change nothing
         self.controls_entry = int(problem.cells.entry.min(initial=problem.network.spec.layers))
         stages = kind.resumes_from({self.controls_entry, *problem.cells.entry[todo].tolist()})
@@ -51,14 +55,6 @@ class Planner:
                 f"One cell needs {size_text(least)}, over the memory budget of "
                 f"{size_text(job.budget)}. Raise memory=, or use {fewer}."
             )
-
-    @property
-    def controls(self) -> list[int]:
-        """Jitter says nothing of the difference form's error, which grows with the change."""
-        if self.keep.anchored:
-            return [NULL]
-        samples = 1 if self.problem.has_function else math.ceil(NOISE_SAMPLES / len(self.batch))
-        return [NULL] + [JITTERED] * samples
 
     def need(self, length: int) -> Need:
         """For one prompt of so many tokens, in a tile that holds only its longest cell."""
@@ -90,21 +86,24 @@ class Planner:
         room = int(min(room, devices.current().working_bytes) / share)
         options = self._slot_counts(chunk, int(lengths.max()), room)
         limit = min(self.most_cells or options[-1], max(room // self._readout_bytes(), 1))
-        slots = min(options, key=lambda size: self._time(counts, rows, size, limit))
+        slots, most = self.shapes.get((rows, chunk.length), (0, 1))
+        if self.keeps_shapes and slots >= lengths.max():
+            limit = most
+        else:
+            slots, most = min(options, key=lambda size: self._time(counts, rows, size, limit)), 1
 
         packed = [
             (entry, chosen)
             for entry, members in groups.items()
             for chosen in _deal(members, lengths[members], _pack(counts[entry], slots, limit))
         ]
-        most, anchored = (
-            max(len(chosen) for _, chosen in packed),
-            self.keep.anchored and not precise,
-        )
+        most = max(most, *(len(chosen) for _, chosen in packed))
+        self.shapes[rows, chunk.length] = slots, most
+        anchored = self.keep.anchored and not precise
         tiles = [
             Tile(e, cells[chosen], starts[chosen], slots, most, anchored) for e, chosen in packed
         ]
-        tiles.sort(key=lambda tile: (NULL not in tile.cells, JITTERED not in tile.cells))
+        tiles.sort(key=lambda tile: NULL not in tile.cells)
         working = max(self._tile_bytes(chunk.length, slots), most * self._readout_bytes())
         return Plan(tiles, held * self.job.local(rows) + int(share * working))
 
@@ -150,7 +149,9 @@ class Planner:
         overhead = devices.current().weight_read_tokens + 2e7 / layer_flops
         attention = 4 * slots * spec.heads * (spec.head_dim + 64) / layer_flops
         per_stage = rows * slots * (1 + attention) + overhead
-        return sum(
+        rerun = 0 if self.keep.anchored else RERUN_TILES / len(counts)
+        reruns = rerun * sum(spec.layers - entry + 0.1 for entry in counts)
+        return reruns * per_stage + sum(
             repeats * (spec.layers - entry + 0.1) * per_stage
             for entry, group in counts.items()
             for _, repeats in _pack(group, slots, limit)

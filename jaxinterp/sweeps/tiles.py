@@ -1,4 +1,4 @@
-"""Tiles, and what is common to every kind of them: their controls and their readout."""
+"""Tiles, and what is common to every kind of them: their control and their readout."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,9 +18,9 @@ from jaxinterp.nn.sharding import replicate
 from jaxinterp.sweeps.base_run import BaseRun
 from jaxinterp.sweeps.problem import Problem
 
-# Controls ride in the first tile, so that they pass through the same executables as the cells.
-NULL = -1  # edits nothing, and gives the baseline
-JITTERED = -2  # edits nothing but the last bits of its stream, and gives the rounding noise
+# The control edits nothing, and gives the baseline. It rides in the first tile, so that it passes
+# through the same executables as the cells.
+NULL = -1
 
 
 @dataclass(frozen=True)
@@ -85,16 +85,6 @@ class Kind:
         raise NotImplementedError
 
 
-def jittered(x: Stream, cells: np.ndarray) -> Stream:
-    """`x`, with the last bit moved at random in each slot whose cell is that control."""
-    chosen = cells == JITTERED
-    if not chosen.any():
-        return x
-    signs = np.zeros(x.shape, np.int8)
-    signs[:, chosen] = np.random.default_rng(0).integers(-1, 2, signs[:, chosen].shape)
-    return _nudged(x, signs)
-
-
 def hidden_states(base: BaseRun, tile: Tile, finals: Finals) -> Hidden:
     return _picked(base.network.final, base.final, finals.hidden, _picks(base, tile, finals.slots))
 
@@ -154,8 +144,3 @@ def compiled_score(
 @jax.jit
 def _picked(final: Packed[FinalNorm], unedited: Array, own: Stream, picks: np.ndarray) -> Hidden:
     return replicate(final.mesh, jnp.concatenate([unedited, own], 1)[:, picks])
-
-
-@jax.jit
-def _nudged(x: Stream, signs: np.ndarray) -> Stream:
-    return x + x * (signs * jnp.finfo(x.dtype).eps).astype(x.dtype)
