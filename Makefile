@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-hub lint wheel bench bench-accelerator bench-tpu-compile bench-precision reproduce
+.PHONY: run test test-slow test-hub lint wheel bench bench-accelerator bench-tpu-compile bench-precision reproduce
 
 run: .venv/.dev
 	$(BIN)/jaxinterp study --out runs/study
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not hub"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not hub and not slow"
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not hub"
 
 test-hub: .venv/.dev
 	$(BIN)/pytest -q -m hub

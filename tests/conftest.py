@@ -1,15 +1,17 @@
-"""Settings that JAX reads on import. The tests' time goes on compiling, not on running."""
+"""Settings for the tests' speed. Their time goes on tracing and compiling, not on running."""
 
 import gc
 import os
 from importlib import metadata
 
+import compile_cache
 import pytest
 
 FLAGS = ["--xla_backend_optimization_level=0"]
 if metadata.version("jaxlib").startswith("0.10."):
     FLAGS += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
-MOST_PROGRAMS = 700
+# A compiled program holds half a megabyte, and six of the 65,530 memory maps that Linux allows.
+MOST_PROGRAMS = 4000
 
 
 def pytest_configure(config):
@@ -18,22 +20,22 @@ def pytest_configure(config):
     os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
-    # Tracing makes millions of objects that live on in JAX's caches.
-    gc.set_threshold(100_000, 20, 20)
+    # Idle BLAS threads spin, on the core that the other worker needs.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Workers, subprocesses and later runs share it, so that nothing is compiled twice.
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.rootpath / ".compile_cache"))
-
-
-def pytest_collection_finish():
-    """Keep the imported modules out of every later garbage collection."""
-    gc.freeze()
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = config.rootpath / ".compile_cache"
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+        compile_cache.tidy(folder)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def few_programs():
-    """Each compiled program that JAX keeps takes a megabyte, and slows the making of the next."""
+    """Drop JAX's programs only when there are too many, since later modules use many again."""
     import jax.extend
 
     if len(jax.extend.backend.get_backend().live_executables()) > MOST_PROGRAMS:
         jax.clear_caches()
-        gc.collect()
+        gc.unfreeze()
+    gc.collect()
+    gc.freeze()  # so that no later collection walks what is alive now

@@ -1,5 +1,6 @@
 """Every Python block of the docs runs, page by page, and every link leads somewhere."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -27,12 +28,21 @@ def cases():
             yield pytest.param(blocks(page), id=f"{page.name}-hub", marks=pytest.mark.hub)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", list(cases()))
 def test_the_code_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for block in code:
         exec(block, namespace)
+
+
+def test_every_page_whose_code_runs_offline_asserts_a_result():
+    def lacks_an_assertion(page):
+        code = "".join(block for block in blocks(page) if not needs_hub(page, block))
+        return code and not any(isinstance(node, ast.Assert) for node in ast.walk(ast.parse(code)))
+
+    assert [page.name for page in PAGES if lacks_an_assertion(page)] == []
 
 
 def anchors(page):

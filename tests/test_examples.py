@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)

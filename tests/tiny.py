@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import gc
 from pathlib import Path
 
 import jax
 import numpy as np
+from jax._src.interpreters import mlir
 
 import jaxinterp as ji
 
@@ -13,6 +15,12 @@ REFERENCES = Path(__file__).parent / "references"
 FIRST_RELEASE = ("llama", "qwen2", "qwen3", "gpt_neox", "gpt2", "gptj", "olmo2", "olmo3")
 FAMILIES = (*FIRST_RELEASE, "mistral", "gemma2", "gemma3_text")
 VARIANTS = tuple(sorted(path.name for path in (REFERENCES / "tiny").glob("*-*")))
+
+# These two are here, and not in conftest.py, so that they reach the tests' subprocesses as well.
+# Tracing makes millions of objects that live on in JAX's caches.
+gc.set_threshold(100_000, 20, 20)
+# JAX loads every MLIR dialect anew for each program, which takes a tenth of the tests' time.
+mlir.make_ir_context = functools.cache(mlir.make_ir_context)
 
 
 def folder(name):

@@ -12,6 +12,8 @@ from jaxinterp.engine.devices import Device, planning_for
 from jaxinterp.loading.families import make_spec
 from jaxinterp.loading.networks import abstract_network
 
+pytestmark = pytest.mark.slow
+
 
 def run(script, *arguments, **variables):
     command = [sys.executable, script("run").__file__, *arguments]
