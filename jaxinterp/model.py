@@ -221,7 +221,7 @@ class Model(nnx.Module):
         An edit there adds the change in the features, times the decoder, to what the dictionary
         writes. Dictionaries of one size and site may share a name, each in its own layer.
         """
-        return self._with_network(attaching.attached(self.network, dictionary, name))
+        return self._with_network(attaching.attached(self.network, dictionary, name, self.name))
 
     def weight(self, name: str, layer: int | None = None) -> NamedArray:
         """A weight by its TransformerLens name, such as "W_out", in at least float32.

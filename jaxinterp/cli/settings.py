@@ -65,6 +65,9 @@ class DictionaryConfig:
     layer: int | None = None
     writes: str | None = None
     centre: bool | None = None
+    folded: bool | None = None
+    input_scale: float | None = None
+    any_model: bool = False
 
     def __post_init__(self) -> None:
         if (self.path is None) == (self.repo is None):

@@ -11,6 +11,8 @@ import types
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from jaxinterp.nn.provenance import Training
+
 # Read only for its list of public names. A package is always imported before its modules.
 _PACKAGE = sys.modules["jaxinterp"]
 
@@ -47,7 +49,7 @@ CLASSES = (
         "name layer reads writes inputs size outputs k grouped has_threshold has_skip "
         "subtracts_bias normalize centre",
     ),
-    Coverage("Dictionary", "coding weights"),
+    Coverage("Dictionary", "coding weights", {"training": Training()}),
     # Interventions
     Coverage("Edit", "kind where value subspace given", {"weight": None, "seed": None}),
     Coverage("Given", "item"),
@@ -113,7 +115,12 @@ CLASSES = (
         "kind site layer head neuron position factor reference",
         {"columns": {}, "key_position": None, "feature": None},
     ),
-    Coverage("DictionaryConfig", "path repo subfolder revision name site layer writes centre"),
+    Coverage(
+        "DictionaryConfig",
+        "path repo subfolder revision name site layer writes centre",
+        {"folded": None, "input_scale": None},
+        ignored="any_model",
+    ),
     Coverage("Range", "stop start step"),
     Coverage(
         "EvalConfig",

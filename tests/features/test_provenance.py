@@ -244,3 +244,9 @@ def test_sparsify_and_gemma_scope_name_their_model_too(tmp_path):
         attached(network, dictionary, "features", "google/gemma-2-2b")
         with pytest.raises(ji.InputError, match="trained on"):
             attached(network, dictionary, "features", "google/gemma-2-2b-it")
+
+
+def test_attach_compares_the_models_name(tmp_path):
+    saved(tmp_path, "resid_post", model_name="gpt2-small")
+    with pytest.raises(ji.InputError, match="trained on 'gpt2-small'"):
+        tiny.load("llama").attach(ji.features.load(tmp_path))
