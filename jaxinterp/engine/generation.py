@@ -1,6 +1,5 @@
 """Generation with a key/value cache, under edits."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +16,7 @@ from jaxinterp.engine.forward import Edits, Pass
 from jaxinterp.engine.jobs import Chunk, Need, open_job
 from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.step import Taps, compiled, recorded
+from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import Batch
 from jaxinterp.nn.attention import KEYS_VALUES
 from jaxinterp.nn.context import Context, KeysValues, Stream
@@ -131,9 +131,13 @@ def _generate(decoder: _Decoder, chunk: Chunk, how: Decoding) -> list[list[int]]
         sampling = _Sampling(how.temperature, how.seed, chunk.rows, count, how.cutoff)
         choice = _choose(unembedding, decoder.hidden, sampling if how.temperature else None)
         chosen, finite = jax.device_get(choice)
-        if not finite[running].all():
-            warnings.warn("Some logits are not finite, so those tokens mean nothing.", stacklevel=7)
         for i in running:
+            if not finite[i]:
+                raise InputError(
+                    f"The logits of prompt {chunk.rows[i]} are not finite at generated token "
+                    f"{count}, so no token can be chosen. Look for an edit that gives NaN or "
+                    'overflows, or load the model with dtype="float32".'
+                )
             results[i].append(int(chosen[i]))
         running = [i for i in running if not how.finished(int(chunk.rows[i]), results[i])]
         if not running or count == how.max_tokens - 1:

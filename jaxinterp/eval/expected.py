@@ -1,6 +1,5 @@
 """Reading an expected answer, and refusing one that nothing could be graded against."""
 
-import contextlib
 import functools
 import numbers
 import re
@@ -93,20 +92,18 @@ def _final_answer(text: str) -> str:
     """A data set's answer is often a worked solution, with a box or a marker near its end."""
     if (box := replies.boxed(text, "last")) is not None:
         return box
-    for _, line in replies.marked_lines(text, "last")[:1]:
-        if words.as_choice(line.strip(" .")) or _is_words(line):
-            return line.strip(" .")
-    with contextlib.suppress(Unparseable):
-        if span := extraction.marked(text, "last", extraction.Question(frozenset("xyz"))):
-            return span.text
+    for _, line in replies.marked_lines(text, "last"):
+        return re.split(r"\.\s", line)[0].strip(" .")
     return text
 
 
 def _is_words(text: str) -> bool:
-    if re.fullmatch(r"[A-Z][a-z]{2,} \d{1,4}", text):
-        return True  # "June 20", "Room 4"
+    if re.fullmatch(r"[A-Z][a-z]{2,} \d{1,4}|(?:[A-Z]\.)+[A-Z]\.?", text):
+        return True  # "June 20", "Room 4", "U.S.A."
     if not re.fullmatch(r"[^\W\d_](?:[^\W\d_]|[ '\u2019.,-]){1,80}", text):
         return False
-    kinds = [token.kind for token in tokenize(text, ())]
-    formula = "word" not in kinds or "function" in kinds or " - " in text
+    kinds = {token.kind for token in tokenize(text, ())}
+    formula = (
+        ("word" not in kinds and kinds != {"connective"}) or "function" in kinds or " - " in text
+    )
     return not formula and len(text.split()) <= words.MAX_WORDS

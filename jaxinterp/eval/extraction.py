@@ -1,12 +1,12 @@
 """Finding the mathematical answer in a normalized reply. It is taken whole or not at all."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 
 from jaxinterp.eval import replies
 from jaxinterp.eval.limits import MAX_CHARACTERS, OverLimit, Unparseable
-from jaxinterp.eval.replies import Pick
+from jaxinterp.eval.replies import Pick, Rule
 from jaxinterp.eval.spans import Span, find_spans
 from jaxinterp.eval.tokens import ENDS_VALUE, FUNCTIONS, Token, split, tokenize
 from jaxinterp.eval.words import number_in_words
@@ -17,26 +17,35 @@ _CODE = re.compile(
     r"(?<!sqrt)\((?!e?s\))|[A-Za-z)\]]\.[a-z_]{1,40}+[(\[]"
     r"|\blambda\b[\w ,*]{0,40}:|\bfor \w{1,40} in [\[(]|\[\d{1,9}\] ?\*"
 )
-_STATEMENT = re.compile(
-    r"\s*+(?:import [\w.]++ *+(?:[;,\n]|as |$)|from [\w.]++ import |def \w++\(|while \w++:)"
+# A program, or JSON with several numbers.
+_PROGRAM = re.compile(
+    r"\s*+(?:import [\w.]++ *+(?:[;,\n]|as |$)|from [\w.]++ import |def \w++\(|while \w++:"
+    r"|(?:[^:]*+(?<=\"): ?\"?-?\d){2})"
 )
 _BOUND = "(?:less|more|greater|fewer|smaller|larger) than|at (?:least|most)|over|under|above|below"
-# Words before and after a marked value which say that it is not the answer itself.
-_HEDGE_BEFORE = re.compile(rf"\b(?:{_BOUND}|between|either|neither|up to|half|twice|except)\b")
-_HEDGE_AFTER = re.compile(
+# Words before and after a value which make it a part of something else.
+_BEFORE_A_PART = re.compile(
+    rf"(?:(?:^|\b(?:is|be)) *(?:{_BOUND}|up to|n?either)|\b(?:than|twice|half|between|minus)"
+    r"|\d%? (?:to|through|(?:out )?of|from|by|remainder|R)|\b(?:between|of|add(?:ing)?) \S+ and"
+    r"|\b(?:root|square|cube|log|logarithm|sine|cosine|tangent|factorial|reciprocal|inverse"
+    r"|multiple|power|half|third|quarter)s? of) +$"
+)
+_AFTER_A_PART = re.compile(
     r" *(?:[a-z]+ +)?(?:or +(?:more|less|fewer|greater|higher|lower|above|below)\b"
-    r"|[,(]? *or +(?:maybe|perhaps|possibly)\b"
-    r"|(?:to|through|out of|remainder|R) +-?\d)| +-?\d|_|, *\.\.\."
-    r"| +(?:less|more) than [b-z]\b| +if\b.*\botherwise\b"
+    r"|[,(]? *(?:or +)?(?:maybe|perhaps|possibly) +-?\d|\(or \d+\)"
+    r"|(?:to|through|(?:out )?of|remainder|R) +-?\d)| +-?\d|_|, *\.\.\."
+    rf"| +is (?:{_BOUND})\b| +(?:less|more) than [b-z]\b| +if\b.*\botherwise\b"
+    r"| +(?:is|would be)(?: wrong| incorrect|(?: not|n't) (?:the|it|right|correct))\b"
 )
-_FUNCTION_IN_WORDS = re.compile(
-    r"\b(?:root|square|cube|log|logarithm|sine|cosine|tangent|factorial|reciprocal|inverse|multiple"
-    r"|third|quarter)s? of +$"
+# A value that is only supposed, is denied, or stands in a remark in brackets.
+_SET_ASIDE = re.compile(
+    r"(?i)\b(?:if|whether|suppose|assume)\b(?:(?!\bthen\b)[^,;:])*$|\d[^()]*\([^()]*$"
+    r"|(?:not|n['\u2019]t|\bnever|instead of|rather than) "
+    r"(?:(?!\b(?:but|so|and|then|is|are)\b)[^,;:=])*$"
 )
-_NEGATED = re.compile(r"(?:\bnot|n't(?: be)?|instead of|rather than) +$")
-_RESULT_VERB = re.compile(
-    r"(?<!which )(?<!that )\b(?:is|are|equals?|gives?|makes?|yields?|gets?|be|results in)"
-    r"(?: us| you| about| approximately)?:? +$"
+_BEFORE_A_RESULT = re.compile(
+    r"(?i)(?<!which )(?<!that )\b(?:is|are|equals?|gives?|makes?|yields?|gets?|be|results in|so"
+    r"|thus|hence)(?: us| you| about| approximately)?:? +$|⇒ *$"
 )
 _JOINT = re.compile(r" *(?:[A-Za-z]+(?:\^\{?\d\}?)? *)??(?:([,;])|,? *\b(or|and)\b) *")
 _CHOICE_LABEL = re.compile(r"^ *\( *[A-E] *\) *(?=[-\d\\(])")
@@ -46,18 +55,22 @@ _CHOICE_LABEL = re.compile(r"^ *\( *[A-E] *\) *(?=[-\d\\(])")
 class Question:
     """What guides the search: the expected answer's letters and shape, and the prompt if known.
 
-    `bold` holds the parts of the reply's sentences that were in bold before it was normalized.
+    `bold` holds what was in bold in the picked sentence, before the reply was normalized.
     """
 
     variables: frozenset[str] = frozenset()
     several: bool = False
     prompt: str = ""
-    bold: Mapping[str, list[str]] = field(default_factory=dict)
+    bold: Collection[str] = ()
 
 
-def extract(text: str, pick: Pick, question: Question) -> Span:
-    """The marked answer of a reply with no box, or else its first or last value."""
-    return marked(text, pick, question) or _unmarked(text, pick, question)
+def extract(text: str, pick: Pick, question: Question) -> tuple[Span, Rule]:
+    """A reply's answer, and the rule that found it."""
+    if (box := replies.boxed(text, pick)) is not None:
+        return alone(box, question.variables), "box"
+    if span := _marked(text, pick, question):
+        return span, "marker"
+    return _unmarked(text, pick, question), "unmarked"
 
 
 def alone(text: str, variables: frozenset[str]) -> Span:
@@ -71,7 +84,7 @@ def alone(text: str, variables: frozenset[str]) -> Span:
         raise Unparseable
     kept: list[Token] = []
     in_unit = False
-    for token in tokenize(text, variables):
+    for token in tokenize(text, variables | {"a"}):
         if token.kind == "word":
             after_value = kept and (kept[-1].kind in ENDS_VALUE or kept[-1].text == "/")
             if not after_value or re.match(rf"(?:{_BOUND}|not)\b", text[token.start :]):
@@ -88,58 +101,136 @@ def alone(text: str, variables: frozenset[str]) -> Span:
     return Span(text, kept)
 
 
-def without_what_was_asked(span: Span, prompt: str) -> Span:
+def without_what_was_asked(span: Span, question: Question) -> Span:
     """The 7 of `a + b = 7` if the prompt asks for a + b. Otherwise that is an equation."""
     sides, signs = split(span.tokens, "relation")
-    if signs != ["="] or not all(sides):
+    if question.several or signs != ["="] or not all(sides):
         return span
     left = " *".join(re.escape(token.text) for token in sides[0])
-    asked = re.search(rf"[A-Za-z]{{2}} +{left} *(?:[.?,]|$| (?:if|when|given|for|in)\b)", prompt)
-    return Span(span.line, sides[1]) if asked else span
+    asked = rf"[A-Za-z]{{2}} +{left} *(?:[.?,]|$| (?:if|when|given|for|in)\b)"
+    return Span(span.line, sides[1]) if re.search(asked, question.prompt) else span
 
 
-def marked(text: str, pick: Pick, question: Question) -> Span | None:
+def _marked(text: str, pick: Pick, question: Question) -> Span | None:
     """The answer that a marker points to, if there is one."""
-    fallback = None
     for marker, line in replies.marked_lines(text, pick):
-        line = _CHOICE_LABEL.sub("", number_in_words(re.split(r"\.\s", line)[0]) or line)
-        spans = _lists(find_spans(line, question.variables), commas=True)
-        if not spans:
+        sentence = re.split(r"\.\s", line)[0]
+        rest = text[marker.end() + len(sentence) :]
+        sentence = _CHOICE_LABEL.sub("", number_in_words(sentence) or sentence)
+        if not (spans := _values(sentence, question, commas=True)):
             continue
-        span, lead_in = spans[0], spans[0].before
-        if marker["states"] and "." not in lead_in and _HEDGE_BEFORE.search(lead_in):
+        if replies.HEDGE.search(spans[0].before):
             raise Unparseable
-        rest = re.split(r"\.\s", span.after)[0]
-        more_numbers = re.search(r"\d", rest) is not None
-        if marker["states"] and _FUNCTION_IN_WORDS.search(lead_in) and not more_numbers:
+        at_once = re.fullmatch(r"(?:[\w ]*[=≈])?[ (\[]*", spans[0].before)
+        if at_once and (marker["states"] or len(spans) == 1):
+            return _whole(spans[0])
+        # In `A: 5 and 6 make 11. The answer is 11.` the first marker only opens a solution.
+        works_on = "=" in rest or replies.MARKER.search(rest)
+        if not marker["states"] and (works_on or not (at_once or marker["label"])):
+            continue
+        span = _result(spans) or (spans[0] if at_once or len(spans) == 1 else None)
+        may_open_work = not (at_once or marker["states"] or text[: marker.start()].strip())
+        if span is None or (may_open_work and _numbers(rest)):
             raise Unparseable
-        if re.fullmatch(r"(?:[\w ]*[=≈])?[ (\[]*", lead_in):
-            # In `A: 5 and 6 make 11. The answer is 11.` the first marker only opens a solution.
-            if marker["states"] or not more_numbers:
-                return _checked(span)
-            fallback = fallback or span
-        elif marker["states"] and not (more_numbers or "." in lead_in or _NEGATED.search(lead_in)):
-            fallback = fallback or span
-    if fallback is None:
-        return None
-    return _checked(_result(fallback, question) or fallback)
+        return _whole(span)
+    return None
 
 
-def _checked(span: Span) -> Span:
-    other_number = span.text.isdecimal() and re.match(r" *\(or \d+\)", span.after)
-    if other_number or _HEDGE_AFTER.match(span.after) or _CODE.match(span.line):
+def _unmarked(text: str, pick: Pick, question: Question) -> Span:
+    """The first or last value that the reply states and does not merely repeat from the prompt."""
+    if _PROGRAM.match(text):
+        raise Unparseable
+    letters = [rf"\b{re.escape(letter[0])}" + r"(?![a-z]{3})" for letter in question.variables]
+    anchor = re.compile("|".join([r"\d|[π∞]|\bpi\b|\\\{", *letters]))
+    sentences = [s for s in replies.statements(text, question.prompt) if anchor.search(s)]
+    signed = text.lstrip().startswith("-") and not re.search(r"\S *\n *+- ", text)
+    for sentence in replies.in_order(sentences, pick)[:_SENTENCES_TRIED]:
+        # Enough of a very long sentence to hold its answer, or to show that it is too long.
+        at = replies.in_order(list(anchor.finditer(sentence)), pick)[0].start()
+        sentence = sentence[max(at - MAX_CHARACTERS - 1, 0) : at + MAX_CHARACTERS + 1]
+        if _CODE.search(sentence):
+            raise Unparseable
+        if not signed:
+            sentence = re.sub(r"^ *- +(?=\S)", "", sentence)  # A bullet.
+        spans = _values(sentence, question, commas=question.several)
+        if spans and pick == "first" and (opening := _continuation(spans[0], text, question)):
+            return opening
+        if replies.HEDGE.search(sentence) or (not spans and _SET_ASIDE.search(sentence[-80:-1])):
+            raise Unparseable
+        if spans and not _is_echo(spans, question.prompt):
+            return _whole(_chosen(spans, pick, question))
+    raise Unparseable
+
+
+def _values(sentence: str, question: Question, *, commas: bool) -> list[Span]:
+    """The values that a sentence asserts."""
+    spans = _lists(find_spans(sentence, question.variables), commas=commas)
+    # A closing remark, as in "46 (12 + 34)".
+    if len(spans) > 1 and re.fullmatch(r"\([^(),]*\)[ .]*", spans[-1].text + spans[-1].after):
+        spans.pop()
+    if replies.ABOUT_THE_ANSWER.search(sentence):
+        spans = list(filter(_is_stated, spans))
+    return [span for span in spans if not _SET_ASIDE.search(span.before[-80:])]
+
+
+def _chosen(spans: list[Span], pick: Pick, question: Question) -> Span:
+    """Of a sentence's values, the one in bold, or else the first new one or the last."""
+    in_bold = {span.text for part in question.bold for span in find_spans(part, question.variables)}
+    stressed = [span for span in spans if in_bold & {span.text, span.text.split("=")[-1].strip()}]
+    if len(stressed) == 1 and not any(map(_is_stated, spans[spans.index(stressed[0]) + 1 :])):
+        return stressed[0]
+    if pick == "last":
+        return spans[-1]
+    given = set(_numbers(question.prompt))
+    new = [s for s in spans if _is_stated(s) or not given.issuperset(_numbers(s.text))]
+    return _result(spans) or (new if new and spans[0].before.strip() else spans)[0]
+
+
+def _whole(span: Span) -> Span:
+    is_part = _BEFORE_A_PART.search(span.before[-60:]) or _AFTER_A_PART.match(span.after)
+    if is_part or _CODE.match(span.line):
         raise Unparseable
     return span
 
 
-def _result(span: Span, question: Question) -> Span | None:
-    """The 46 of "the sum of 12 and 34 is 46", given the 12."""
-    sentence = re.split(r"\.\s", span.after)[0]
-    spans = _lists(find_spans(sentence, question.variables), commas=question.several)
-    if not spans or re.search(r"\b(?:because|since|as|which)\b|\(", spans[-1].before):
+def _is_stated(span: Span) -> bool:
+    return "=" in span.text or bool(_BEFORE_A_RESULT.search(span.before[-40:]))
+
+
+def _result(spans: list[Span]) -> Span | None:
+    """The 46 of "the sum of 12 and 34 is 46"."""
+    goes_on = re.match(r",? *(?:and|by|from|to|of|is|times|so|thus|hence|⇒)(?!\w)", spans[0].after)
+    between = spans[0].gap_to(spans[-1])
+    is_reason = re.search(r"\b(?:because|since|as|which)\b", between)
+    is_result = _BEFORE_A_RESULT.search(between[-40:])
+    return spans[-1] if goes_on and is_result and not is_reason else None
+
+
+def _is_echo(spans: list[Span], prompt: str) -> bool:
+    """Whether a sentence such as "Let us add 12 and 34" only has the question's numbers."""
+    sentence = spans[0].line
+    numbers = set(_numbers(sentence))
+    concludes = any(map(_is_stated, spans)) or re.match(r" *(?:So|Therefore|Thus)\b", sentence)
+    if concludes or not numbers or not numbers <= set(_numbers(prompt)):
+        return False
+    # One number may be the answer by chance, unless it keeps the question's word beside it.
+    phrases = re.findall(r"(?=\b([A-Za-z]+ \d+|(?<=\w )\d+ [a-z]+)\b)", sentence)
+    return len(spans) > 1 or any(re.search(rf"\b{phrase}\b", prompt) for phrase in phrases)
+
+
+def _continuation(span: Span, text: str, question: Question) -> Span | None:
+    """The value with which a base model completes its prompt: the 158 of `158 + 3 = 161`."""
+    left_side = "".join(token.text for token in split(span.tokens, "relation")[0][0])
+    restates = len(span.tokens) > 1 and left_side in "".join(question.prompt.split())
+    if restates or not text.lstrip().startswith(span.text):
         return None
-    restated = re.match(r",? *(?:and|by|from|to|of|is|times|plus|minus)\b", sentence)
-    return spans[-1] if restated and _RESULT_VERB.search(spans[-1].before) else None
+    awaited = question.prompt.rstrip().endswith(("=", ","))
+    in_series = awaited and not question.several and span.text.count(",") > 1
+    runs_on = not span.after.strip() and (awaited or "=" not in span.text or text.startswith(" "))
+    number = re.match(rf"-?[\d.,/]*?\d(?= ?[-+*={',' * in_series}])", span.text)
+    if number and (runs_on or in_series) and not re.search(r"[^-+*/=\d., ]", span.text):
+        return find_spans(number[0], ())[0]
+    return span if awaited else None
 
 
 def _lists(spans: list[Span], *, commas: bool) -> list[Span]:
@@ -153,14 +244,16 @@ def _lists(spans: list[Span], *, commas: bool) -> list[Span]:
         gap = previous.gap_to(span)
         joint = _JOINT.fullmatch(gap)
         word = (joint[2] or ",") if joint else None
-        if previous.unit and span.unit not in (None, previous.unit):
-            # "2 hours 30 minutes" is one answer. "120 minutes, or 2 hours" gives one twice.
-            word = "and" if re.fullmatch(r" *[a-z]+ +(?:and +)?", gap) else None
-            if joint and joint[2] == "or":
-                continue
+        if gap == ",":
+            word = ","  # 3,75 may have a decimal comma, and is neither 3 nor 75.
+        elif previous.unit and span.unit not in (None, previous.unit):
+            if word == "or":
+                continue  # "120 minutes, or 2 hours" gives one answer twice.
+            word = "and" if re.fullmatch(r" *[a-z]+ +(?:and +)?", gap) else None  # "2 hours 30 min"
         elif word in (",", "and"):
             ends = re.match(r" *(?:[a-z]+(?:\^\{?\d\}?)? *)?(?:$|[.!,;)]|and\b|or\b)", span.after)
-            solutions = span.tokens[0].kind == "letter" and _same_opening(spans[index - 1], span)
+            name = re.match(r"[^\W\d]\w* *[=<>≤≥]", span.text)
+            solutions = name and spans[index - 1].text.startswith(name[0])
             plural = re.search(r"\bare:? +$", previous.before[-20:])
             word = word if solutions or (ends and (commas or plural)) else None
         if word is None:
@@ -170,120 +263,5 @@ def _lists(spans: list[Span], *, commas: bool) -> list[Span]:
     return joined
 
 
-def _same_opening(a: Span, b: Span) -> bool:
-    return [token.text for token in a.tokens[:2]] == [token.text for token in b.tokens[:2]]
-
-
-def _unmarked(text: str, pick: Pick, question: Question) -> Span:
-    if _STATEMENT.match(text):
-        raise Unparseable
-    letters = [rf"\b{re.escape(letter[0])}" + r"(?![a-z]{3})" for letter in question.variables]
-    anchor = re.compile("|".join([r"\d|[π∞]|\bpi\b|\\\{", *letters]))
-    sentences = [s for s in replies.statements(text, question.prompt) if anchor.search(s)]
-    if pick == "first" and len(sentences) > 1 and _only_repeats(sentences[0], question.prompt):
-        sentences = sentences[1:]
-    signed = text.lstrip().startswith("-") and not re.search(r"\S *\n *+- ", text)
-    for sentence in replies.in_order(sentences, pick)[:_SENTENCES_TRIED]:
-        window = _window(sentence, anchor, pick)
-        if _CODE.search(window):
-            raise Unparseable
-        if not signed:
-            window = re.sub(r"^ *- +(?=\S)", "", window)  # A bullet.
-        spans = _lists(find_spans(window, question.variables), commas=question.several)
-        spans = [span for span in spans if not _NEGATED.search(span.before[-20:])]
-        if stressed := _in_bold(spans, sentence, question):
-            return stressed
-        if spans:
-            return _first(spans, text, question) if pick == "first" else _last(spans)
-    raise Unparseable
-
-
-def _in_bold(spans: list[Span], sentence: str, question: Question) -> Span | None:
-    """The one value of the sentence that is in bold, unless a result is worked out after it."""
-    parts = next((p for whole, p in question.bold.items() if sentence.strip() in whole), [])
-    values = {span.text for part in parts for span in find_spans(part, question.variables)}
-    stressed = [span for span in spans if values & {span.text, span.text.split("=")[-1].strip()}]
-    if len(values) != 1 or len(stressed) != 1:
-        return None
-    later = spans[spans.index(stressed[0]) + 1 :]
-    worked_out = any("=" in one.text or _RESULT_VERB.search(one.before[-40:]) for one in later)
-    return None if worked_out else stressed[0]
-
-
-def _only_repeats(sentence: str, prompt: str) -> bool:
-    """Whether a sentence such as "Let us add 12 and 34" has the question's numbers and no more."""
-    numbers = set(_numbers(sentence))
-    concludes = re.search(r"(?:[=:]|\b(?:is|are|equals))(?: *+-?\d)|^ *+-?\d", sentence)
-    return len(numbers) > 1 and numbers <= set(_numbers(prompt[-400:])) and not concludes
-
-
-def _window(sentence: str, anchor: re.Pattern[str], pick: Pick) -> str:
-    """Enough of a very long sentence to hold its answer, or to show that it is too long."""
-    places = [found.start() for found in anchor.finditer(sentence)]
-    at = places[0 if pick == "first" else -1]
-    return sentence[max(at - MAX_CHARACTERS - 1, 0) : at + MAX_CHARACTERS + 1]
-
-
-def _last(spans: list[Span]) -> Span:
-    # A closing remark in brackets, as in "46 (that is, 12 and 34)", is not the answer.
-    outside = [span for span in spans if not _is_remark(span)]
-    span = (outside or spans)[-1]
-    if re.fullmatch(r"\d+-\d+", span.text) and span.before.strip():
-        return Span(span.line, span.tokens[-1:])  # "pages 10-12" is no subtraction.
-    return span
-
-
-def _is_remark(span: Span) -> bool:
-    bracketed = span.tokens[0].text == "(" and not any(t.kind == "comma" for t in span.tokens)
-    whole = bracketed and len(split(span.tokens, "operator", "relation")[0]) == 1
-    return (whole and not span.after.strip(" .")) or span.before.count("(") > span.before.count(")")
-
-
-def _first(spans: list[Span], text: str, question: Question) -> Span:
-    span = spans[0]
-    opens = text.lstrip().startswith(span.text)
-    if opens and _runs_on(span, text, question.prompt):
-        return Span(span.line, _first_number(span.tokens))
-    if opens and question.prompt.rstrip().endswith("=") and not _restates(span, question.prompt):
-        return span
-    if len(spans) > 1 and _is_solved_by(span, spans[1]):
-        return spans[1]
-    if result := _result(span, question):
-        return result
-    if opens and not _restates(span, question.prompt):
-        return span
-    # The numbers that a reply repeats from its question come before its answer.
-    given = set(_numbers(question.prompt[-400:]))
-    own = [one for one in spans if not given.issuperset(_numbers(one.text))]
-    return span if opens and len(span.tokens) == 1 else (own or spans)[0]
-
-
-def _is_solved_by(equation: Span, solution: Span) -> bool:
-    """Whether these are the two parts of "2x + 3 = 13, so x = 5"."""
-    sides, _ = split(equation.tokens, "relation")
-    unsolved = len(sides) > 1 and len(sides[0]) > 1 and any(t.kind == "letter" for t in sides[0])
-    return unsolved and bool(re.fullmatch(r",? *(?:so|thus|hence|⇒) *", equation.gap_to(solution)))
-
-
 def _numbers(text: str) -> list[str]:
     return re.findall(r"\d+(?:[.,]\d+)*", text)
-
-
-def _restates(span: Span, prompt: str) -> bool:
-    opening = "".join(token.text for token in split(span.tokens, "relation")[0][0])
-    return opening in "".join(prompt[-400:].split())
-
-
-def _runs_on(span: Span, text: str, prompt: str) -> bool:
-    """Whether this is a base model's `158 + 3 = 161`, which goes on from its answer, 158."""
-    plain = all(t.kind == "number" or t.text in ("+", "-", "*", "/", "=") for t in span.tokens)
-    if not plain or span.after.strip() or _restates(span, prompt):
-        return False
-    return "=" not in span.text or text.startswith(" ") or prompt.rstrip().endswith("=")
-
-
-def _first_number(tokens: list[Token]) -> list[Token]:
-    for index, token in enumerate(tokens[1:], 1):
-        if token.text in ("+", "-", "*", "=") and tokens[index - 1].kind == "number":
-            return tokens[:index]
-    return tokens

@@ -2,8 +2,9 @@
 
 import math
 import numbers
+import re
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Literal, get_args
 
@@ -11,19 +12,28 @@ from sympy import Rational
 
 from jaxinterp.errors import InputError
 from jaxinterp.eval import extraction, replies, words
-from jaxinterp.eval.algebra import Algebra
+from jaxinterp.eval.algebra import Algebra, Ratio
 from jaxinterp.eval.comparing import Comparison
 from jaxinterp.eval.expected import Choice, Expected, Mathematics, Words, read_expected
 from jaxinterp.eval.functions import Functions
 from jaxinterp.eval.limits import MAX_CHARACTERS, OverLimit, Unparseable
-from jaxinterp.eval.replies import Pick
+from jaxinterp.eval.readings import NEXT_PROBLEM, after_retractions, readings_of
+from jaxinterp.eval.replies import Pick, Rule
 from jaxinterp.eval.spans import Span
 from jaxinterp.eval.spelling import normalize
 from jaxinterp.eval.units import units_differ
 from jaxinterp.eval.values import Ordered, Unordered, read_value
-from jaxinterp.eval.withdrawn import without_withdrawn
 
-Status = Literal["correct", "wrong", "unparseable", "timeout"]
+Status = Literal["correct", "wrong", "unparseable", "timeout", "cut_off"]
+
+# A label such as "**Day 3:**" does not open with its number, and "after **3** days" is a condition.
+_BOLD = re.compile(r"(?<![\w)}*])(?<![Aa]fter )\*\*(?![A-Za-z]{2})([^*\n]{1,200}+)(?<!:)\*\*(?!:)")
+# An operation that is still to do. 3/4 and 3 * 10^4 are numbers, and 3 / 4 is a division.
+_OPERATION = re.compile(
+    r"(?P<basic>[\d)}] ?(?:[-+]|\*(?! ?10\^)|/ |x ?\d))|[√!]|\w\(|\\(?!frac|overline)"
+)
+_UNIT_LETTERS = re.compile(r"(?<=\d)(?:[mgshk]|[a-z]?[A-Z]\w*)$")
+_LAST_WORDS = re.compile(r"(?:(?:\w++|\S) *+){1,3}\Z")
 
 
 @dataclass(frozen=True)
@@ -31,11 +41,13 @@ class Verdict:
     """`answer` is the part of the text that was graded, or None if none was found.
 
     "unparseable" means that the text has no single answer with a value. "timeout" means that it
-    ran past the limit on work, which counts steps and so is the same on every machine.
+    ran past the limit on work, which counts steps and so is the same on every machine. `rule` says
+    how a correct or wrong answer was found: in a "box", after a "marker", or "unmarked".
     """
 
     status: Status
     answer: str | None = None
+    rule: Rule | None = field(default=None, compare=False)
 
     @property
     def correct(self) -> bool:
@@ -56,59 +68,119 @@ def grade(text: str, expected: Expected, pick: Pick = "last", *, tolerance: floa
     >>> grade(r"So it is \boxed{\sqrt{12}}.", "2*sqrt(3)").correct
     True
     """
-    return grade_reply("", text, expected, pick, tolerance)
-
-
-def grade_reply(
-    prompt: str, text: str, expected: Expected, pick: Pick, tolerance: float
-) -> Verdict:
-    """As `grade`, with the prompt to show what the text only repeats."""
     check_options(pick, tolerance)
     if not isinstance(text, str):
         raise InputError(f"The text to grade must be a str, not {reprlib.repr(text)}.")
-    target = read_expected(expected)
-    found = None
-    try:
-        reply = replies.without_reasoning(text, prompt)
-        text = without_withdrawn(normalize(reply), pick)
-        prompt = normalize(prompt[-MAX_CHARACTERS:])
-        match target:
-            case Choice():
-                found = words.find_choice(text, pick, prompt)
-                same = found == target.letter
-            case Words():
-                found = words.find_words(text, pick, prompt, target.plain)
-                same = words.plain(found) == target.plain
-            case Mathematics():
-                box = replies.boxed(text, pick)
-                if box is None:
-                    bold = replies.bold_parts(reply, pick)
-                    question = extraction.Question(target.variables, target.several, prompt, bold)
-                    span = extraction.extract(text, pick, question)
-                else:
-                    span = extraction.alone(box, target.variables)
-                if not target.several:
-                    span = extraction.without_what_was_asked(span, prompt)
-                found = span.text
-                same = _same_value(span, target, tolerance, boxed=box is not None)
-    except Unparseable:
-        return Verdict("unparseable", found)
-    except OverLimit:
-        return Verdict("timeout", found)
-    return Verdict("correct" if same else "wrong", found)
+    return Grader(read_expected(expected), pick, tolerance).verdict(text)
 
 
-def _same_value(span: Span, target: Mathematics, tolerance: float, *, boxed: bool) -> bool:
+@dataclass(frozen=True)
+class Grader:
+    """Grades any number of replies to one prompt, which shows what a reply only repeats."""
+
+    target: Mathematics | Words | Choice
+    pick: Pick
+    tolerance: float
+    prompt: str = ""
+
+    def verdict(self, reply: str) -> Verdict:
+        """The verdict on a whole reply, on which all of its readings must agree."""
+        try:
+            first, *others = map(self._on_reading, readings_of(reply, self.prompt, self.pick))
+        except Unparseable:
+            return Verdict("unparseable")
+        except OverLimit:
+            return Verdict("timeout")
+        return first if all(v.status == first.status for v in others) else Verdict("unparseable")
+
+    def verdict_when_cut_off(self, reply: str) -> Verdict:
+        """A reply that was cut off is graded only if it had given its first answer and gone on.
+
+        Otherwise it is "cut_off", with an `answer` if a few more tokens might settle that answer.
+        """
+        verdict = self.verdict(reply)
+        if self.pick == "first" and NEXT_PROBLEM.search(reply):
+            return verdict
+        # An unmarked value further in may be a step on the way.
+        opens = normalize(reply[:80]).lstrip(" \n(").startswith((verdict.answer or "")[:3])
+        if verdict.rule is None or (verdict.rule == "unmarked" and not opens):
+            return Verdict("cut_off")
+        earlier = reply[:-80] + _LAST_WORDS.sub("", reply[-80:])
+        has_ended = self.pick == "first" and self.verdict(earlier) == verdict
+        return verdict if has_ended else Verdict("cut_off", verdict.answer)
+
+    def _on_reading(self, reading: str) -> Verdict:
+        text = after_retractions(normalize(reading))
+        numbered = [s for s in replies.SENTENCE.findall(reading) if re.search(r"\d", s)]
+        bold = _BOLD.findall("".join(replies.in_order(numbered, self.pick)[:1])[:MAX_CHARACTERS])
+        verdict = self._on_text(text, tuple(map(normalize, bold)))
+        if verdict.rule != "box":
+            return verdict
+        # The box may hold a step. Only an answer that is called final overrules it.
+        rest = replies.in_order(replies.BOX.split(text)[1:], self.pick)[0]
+        later = self._on_text(rest) if replies.MARKER.search(rest) else verdict
+        if later.rule != "marker" or later.status == verdict.status:
+            return verdict
+        return later if re.search(r"(?i)final[ _]?answer|####", rest) else Verdict("unparseable")
+
+    def _on_text(self, text: str, bold: tuple[str, ...] = ()) -> Verdict:
+        prompt = NEXT_PROBLEM.split(normalize(self.prompt[-MAX_CHARACTERS:]))[-1]
+        answer = None
+        try:
+            match self.target:
+                case Choice(letter):
+                    answer, rule = words.find_choice(text, self.pick, prompt)
+                    same = answer == letter
+                case Words(plain):
+                    answer, rule = words.find_words(text, self.pick, prompt, plain)
+                    same = words.plain(answer) == plain
+                case Mathematics(_, variables, several):
+                    question = extraction.Question(variables, several, prompt, bold)
+                    span, rule = extraction.extract(text, self.pick, question)
+                    span = extraction.without_what_was_asked(span, question)
+                    answer = span.text
+                    same = _same_value(span, rule, prompt, self.target, self.tolerance)
+        except Unparseable:
+            return Verdict("unparseable", answer)
+        except OverLimit:
+            return Verdict("timeout", answer)
+        return Verdict("correct" if same else "wrong", answer, rule)
+
+
+def _same_value(span: Span, rule: Rule, prompt: str, target: Mathematics, tolerance: float) -> bool:
     functions = Functions(Algebra())
     given, expected = (read_value(one.tokens, functions) for one in (span, target.span))
+    if isinstance(given, Ratio) and _is_unfinished(span, given, rule, prompt, target.span):
+        raise Unparseable
     margin = Rational(*Fraction(str(float(tolerance))).as_integer_ratio())
-    if Comparison(functions.algebra, margin).same(given, expected):
-        return not units_differ(span.unit, target.span.unit)
-    # In prose, "1 or 2", "1,5" and "1:30" need not be the model's one answer.
     listed = isinstance(given, Unordered) or (isinstance(given, Ordered) and given.brackets == ":")
-    if listed and not boxed and not target.several:
+    listed = listed and not target.several
+    if Comparison(functions.algebra, margin).same(given, expected):
+        if listed and re.search(r"\d,\d", span.text):
+            raise Unparseable  # 5,5 need not be 5 twice.
+        return not units_differ(span.unit, target.span.unit)
+    # In prose, "1 or 2" and "1:30" need not be one answer. 3,75 may be 3.75, and 12GB may be 12.
+    reread = [_UNIT_LETTERS.sub("", one.text).replace(",", ".") for one in (span, target.span)]
+    if (listed and rule != "box") or reread[0] == target.span.text or reread[1] == span.text:
         raise Unparseable
     return False
+
+
+def _is_unfinished(span: Span, value: Ratio, rule: Rule, prompt: str, expected: Span) -> bool:
+    """Whether this is the question's own formula, or an unmarked calculation with no result."""
+    formula, wanted = (re.split("[=≈]", one.text)[-1].strip() for one in (span, expected))
+    operation = _OPERATION.search(formula)
+    power = "^" in formula and "10^" not in formula
+    quotient = value.top.is_Integer and re.search("/|frac", formula)
+    is_calculation = value.rational is not None and bool(operation or power or quotient)
+    formula, wanted, prompt = (re.sub(r"[\s{}]", "", text) for text in (formula, wanted, prompt))
+    if formula == wanted:
+        return False
+    if formula in prompt:
+        return is_calculation or (rule == "unmarked" and bool(re.search(r"\w[-+*/^]", formula)))
+    # As a whole reply, 2^10 is a way to write a number.
+    is_alone = span.line.strip(" .") == span.text and not (operation and operation["basic"])
+    return is_calculation and rule == "unmarked" and not is_alone
 
 
 def check_options(pick: str, tolerance: float) -> None:

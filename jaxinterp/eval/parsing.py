@@ -46,8 +46,8 @@ class _Parser:
         self.at = self.depth = 0
         self.in_bars = self.in_angle = False
 
-    def peek(self) -> Token:
-        return self.tokens[self.at] if self.at < len(self.tokens) else _END
+    def peek(self, ahead: int = 0) -> Token:
+        return self.tokens[self.at + ahead] if self.at + ahead < len(self.tokens) else _END
 
     def take(self, *texts: str) -> str | None:
         text = self.peek().text
@@ -71,9 +71,13 @@ class _Parser:
         while True:
             kind = self.peek().kind
             opens_bars = kind == "bar" and not self.in_bars
+            # A number is a factor in (n + 1)2 and in n 2^n, but not in x2.
+            number = kind == "number" and (
+                self.peek(-1).kind == "close" or self.peek(1).text == "^"
+            )
             if self.take("/"):
                 value = self.algebra.divide(value, self.signed())
-            elif self.take("*") or kind in (*_FACTORS, "function") or opens_bars:
+            elif self.take("*") or kind in (*_FACTORS, "function") or opens_bars or number:
                 value = self.algebra.multiply(value, self.signed())
             else:
                 return value

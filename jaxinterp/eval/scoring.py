@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import reprlib
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, get_args
 
 from jaxinterp.errors import InputError
 from jaxinterp.eval.expected import Expected, read_expected
-from jaxinterp.eval.grading import Status, Verdict, check_options, grade_reply
-from jaxinterp.eval.replies import Pick
+from jaxinterp.eval.grading import Grader, Status, Verdict, check_options
+from jaxinterp.eval.replies import Pick, Rule
 from jaxinterp.eval.tasks import EVERY_TASK, Task
 from jaxinterp.files.messages import is_conversation
 
+# JAX, NumPy and xarray are imported where they are used, so that grading alone starts quickly.
 if TYPE_CHECKING:
     import xarray as xr
 
@@ -21,35 +23,68 @@ if TYPE_CHECKING:
     from jaxinterp.interventions.prompts import Prompts
     from jaxinterp.model import Model
 
-_MANY_CUT_OFF = 0.1
+# A base model answers at once and runs on. A chat model works up to its answer and stops.
+TEXT_TOKENS, CHAT_TOKENS = 16, 512
+_LOOKAHEAD = 4  # tokens, to see whether an answer that reaches max_tokens ends there
 
 
 def evaluate(
     model: Model,
     tasks: Iterable[Task],
     *edits: Edit,
-    max_tokens: int = 16,
+    max_tokens: int | None = None,
     stop: str | Sequence[str] | None = None,
-    pick: Pick = "first",
+    pick: Pick | None = None,
     tolerance: float = 0.0,
     grader: Callable[[str, Expected], Verdict | bool] | None = None,
 ) -> xr.Dataset:
     """Continue each prompt greedily, under the edits, and grade what the model wrote.
 
     Along `group`, which ends with "all", the result has `accuracy`, its 95% Wilson interval `low`
-    and `high`, `n`, `n_correct`, `n_wrong`, `n_unparseable`, `n_timeout` and `n_cut_off`. Along
-    `prompt` it has `text`, `prompt_group`, `expected`, `output`, `answer`, `status`, `correct` and
-    `cut_off`, which marks an output that reached `max_tokens` without ending. Messages go through
-    the model's chat template, and `text` is what that wrote.
+    and `high`, `n`, and a count of each status and rule, such as `n_wrong` and `n_box`. Along
+    `prompt` it has `text`, `prompt_group`, `expected`, `output`, `answer`, `status`, `rule`,
+    `correct` and `cut_off`. An output is cut off if `max_tokens` came before its answer had ended.
 
-    `pick` is "first" because a model that continues a prompt goes on to problems of its own.
+    `max_tokens` and `pick` are 16 and "first" for text, and 512 and "last" for messages.
     `grader(output, expected)` replaces the built-in grader, and returns a bool or a `Verdict`.
     """
     tasks = list(tasks)
-    check_options(pick, tolerance)
+    _check(tasks, pick, tolerance, grader)
+    prompts = prompts_of(model, tasks)
+    texts, is_chat = (prompts, False) if isinstance(prompts, list) else (prompts.items, True)
+    pick = pick or ("last" if is_chat else "first")
+    max_tokens = token_limit(model, prompts, max_tokens)
+
+    def judge(row: int, output: str, cut_off: bool = False) -> Verdict:
+        if grader is not None:
+            return Verdict("cut_off") if cut_off else _as_verdict(grader(output, tasks[row].answer))
+        built_in = Grader(read_expected(tasks[row].answer), pick, tolerance, texts[row])
+        return built_in.verdict_when_cut_off(output) if cut_off else built_in.verdict(output)
+
+    outputs = _generated(model, prompts, edits, max_tokens, stop)
+    verdicts = [judge(row, *output) for row, output in enumerate(outputs)]
+    # "46" may be all of the answer or the start of 460. It stands if more tokens change nothing.
+    unsure = [i for i, v in enumerate(verdicts) if v.status == "cut_off" and (grader or v.answer)]
+    if unsure and not is_chat and _room(model, prompts) >= max_tokens + _LOOKAHEAD:
+        longer = _generated(model, prompts, edits, max_tokens + _LOOKAHEAD, stop)
+        for row in unsure:
+            verdict, (text, cut_off) = judge(row, outputs[row][0]), longer[row]
+            if verdict == judge(row, text, cut_off and pick == "last"):
+                verdicts[row] = verdict
+    if cut := count_verdicts(verdicts)["n_cut_off"]:
+        warnings.warn(
+            f"{cut} of {len(tasks)} outputs were cut off at max_tokens={max_tokens}, and are "
+            "neither correct nor wrong. Raise max_tokens, or end each output with a `stop` string.",
+            stacklevel=2,
+        )
+    return _tabulate(tasks, texts, [text for text, _ in outputs], verdicts)
+
+
+def _check(tasks: list[Task], pick: Pick | None, tolerance: float, grader: object) -> None:
+    check_options("first" if pick is None else pick, tolerance)
     if grader is not None and not callable(grader):
         raise InputError(f"grader must be a function of (output, expected), not {grader!r}.")
-    if grader is not None and (pick != "first" or tolerance):
+    if grader is not None and (pick == "last" or tolerance):
         raise InputError(
             "pick and tolerance are options of the built-in grader, which grader= replaces. "
             "Pass them to ji.eval.grade inside your grader."
@@ -63,37 +98,31 @@ def evaluate(
             raise InputError(f"{reprlib.repr(task)} is no task. Use Task(prompt_text, answer).")
         if grader is None:
             read_expected(task.answer)
-    prompts = prompts_of(model, tasks)
-    texts = prompts if isinstance(prompts, list) else prompts.items
-    generated = _generated(model, prompts, edits, max_tokens, stop)
-    outputs, cut_off = [text for text, _ in generated], [cut for _, cut in generated]
-    verdicts = [
-        grade_reply(text, output, task.answer, pick, tolerance)
-        if grader is None
-        else _as_verdict(grader(output, task.answer))
-        for text, output, task in zip(texts, outputs, tasks, strict=True)
-    ]
-    if sum(cut_off) >= _MANY_CUT_OFF * len(tasks):
-        warnings.warn(
-            f"{sum(cut_off)} of {len(tasks)} outputs were cut off at max_tokens={max_tokens}, and "
-            "are graded as they stand. Raise max_tokens, or give a `stop` string such as a newline "
-            "if the model goes on after its answer.",
-            stacklevel=2,
-        )
-    return _tabulate(tasks, texts, outputs, verdicts, cut_off)
 
 
 def prompts_of(model: Model, tasks: Sequence[Task]) -> list[str] | Prompts:
     """What the model is given: the tasks' texts, or their messages through its chat template."""
-    texts = [task.prompt for task in tasks if isinstance(task.prompt, str)]
-    if len(texts) == len(tasks):
-        return texts
-    if texts:
-        raise InputError("The tasks mix text and lists of messages. Evaluate each kind apart.")
-    # Imported here so that grading alone does not load JAX.
     from jaxinterp.interventions.prompts import Prompts
 
-    return Prompts.chat(model, [task.prompt for task in tasks])
+    texts = [task.prompt for task in tasks if isinstance(task.prompt, str)]
+    if 0 < len(texts) < len(tasks):
+        raise InputError("The tasks mix text and lists of messages. Evaluate each kind apart.")
+    return texts or Prompts.chat(model, [task.prompt for task in tasks])
+
+
+def token_limit(model: Model, prompts: list[str] | Prompts, max_tokens: int | None) -> int:
+    """`max_tokens`, or else its default for these prompts."""
+    if max_tokens is not None:
+        return max_tokens
+    return TEXT_TOKENS if isinstance(prompts, list) else min(CHAT_TOKENS, _room(model, prompts))
+
+
+def _room(model: Model, prompts: list[str] | Prompts) -> int:
+    """How many tokens can be generated after the longest prompt."""
+    from jaxinterp.interventions.prompts import as_prompts
+    from jaxinterp.model import codec
+
+    return model.spec.context - codec(model).batch(as_prompts(prompts)).width + 1
 
 
 def _generated(
@@ -103,8 +132,7 @@ def _generated(
     max_tokens: int,
     stop: str | Sequence[str] | None,
 ) -> list[tuple[str, bool]]:
-    """Each output, and whether it was cut off."""
-    # Imported here so that grading alone does not load JAX.
+    """Each output, and whether it reached `max_tokens` without ending."""
     from jaxinterp.engine.continuations import Options
     from jaxinterp.model import Model, continuations
 
@@ -112,8 +140,8 @@ def _generated(
         # Any object with `generate` can be evaluated, but it does not say why an output ended.
         outputs = model.generate(prompts, *edits, max_tokens=max_tokens, stop=stop)
         return [(str(output), False) for output in outputs]
-    found = continuations(model, prompts, edits, Options(max_tokens, stop=stop))
-    return [(str(one.output), one.cut_off) for one in found]
+    generated = continuations(model, prompts, edits, Options(max_tokens, stop=stop))
+    return [(str(one.output), one.cut_off) for one in generated]
 
 
 def _as_verdict(result: object) -> Verdict:
@@ -130,46 +158,42 @@ def _as_verdict(result: object) -> Verdict:
     )
 
 
+def count_verdicts(verdicts: Sequence[Verdict]) -> dict[str, float]:
+    """The accuracy, its interval, and how many verdicts have each status and each rule."""
+    from jaxinterp.stats import wilson
+
+    counts = Counter(name for verdict in verdicts for name in (verdict.status, verdict.rule))
+    accuracy, low, high = wilson(counts["correct"], len(verdicts))
+    named = {f"n_{name}": counts[name] for name in (*get_args(Status), *get_args(Rule))}
+    return {"accuracy": accuracy, "low": low, "high": high, "n": len(verdicts), **named}
+
+
 def _tabulate(
-    tasks: list[Task],
-    prompts: list[str],
-    outputs: list[str],
-    verdicts: list[Verdict],
-    cut_off: list[bool],
+    tasks: list[Task], prompts: list[str], outputs: list[str], verdicts: list[Verdict]
 ) -> xr.Dataset:
-    # Imported here so that grading alone starts quickly.
     import numpy as np
     import xarray as xr
 
-    from jaxinterp.stats import wilson
-
-    texts = {
-        "text": prompts,
-        "prompt_group": [str(task.group) for task in tasks],
-        "expected": [str(task.answer) for task in tasks],
-        "output": outputs,
-        "answer": [verdict.answer or "" for verdict in verdicts],
-        "status": [str(verdict.status) for verdict in verdicts],
-    }
-    groups: dict[str, list[str]] = {}
-    for group, status in zip(texts["prompt_group"], texts["status"], strict=True):
-        groups.setdefault(group, []).append(status)
+    groups: dict[str, list[Verdict]] = {}
+    for task, verdict in zip(tasks, verdicts, strict=True):
+        groups.setdefault(str(task.group), []).append(verdict)
     groups.pop(EVERY_TASK, None)
-    groups[EVERY_TASK] = texts["status"]
-    intervals = [wilson(found.count("correct"), len(found)) for found in groups.values()]
-    summary = dict(zip(("accuracy", "low", "high"), zip(*intervals, strict=True), strict=True))
-    summary["n"] = tuple(len(found) for found in groups.values())
-    for status in get_args(Status):
-        summary[f"n_{status}"] = tuple(found.count(status) for found in groups.values())
-    cut = [group for group, flag in zip(texts["prompt_group"], cut_off, strict=True) if flag]
-    summary["n_cut_off"] = tuple(len(cut) if g == EVERY_TASK else cut.count(g) for g in groups)
+    groups[EVERY_TASK] = verdicts
+    counts = [count_verdicts(group) for group in groups.values()]
     result = xr.Dataset(
-        {name: ("group", np.array(values)) for name, values in summary.items()},
+        {name: ("group", [group[name] for group in counts]) for name in counts[0]},
         {"group": np.array(list(groups), dtype=object), "prompt": np.arange(len(tasks))},
     )
-    for name, column in texts.items():
+    columns = {
+        "text": prompts,
+        "prompt_group": [task.group for task in tasks],
+        "expected": [task.answer for task in tasks],
+        "output": outputs,
+        "answer": [verdict.answer or "" for verdict in verdicts],
+        "status": [verdict.status for verdict in verdicts],
+        "rule": [verdict.rule or "" for verdict in verdicts],
+    }
+    for name, column in columns.items():
         # Fixed-width strings would pad every row to the longest and drop trailing NULs.
-        result[name] = ("prompt", np.array(column, dtype=object))
-    result["correct"] = ("prompt", np.array([verdict.correct for verdict in verdicts]))
-    result["cut_off"] = ("prompt", np.array(cut_off, dtype=bool))
-    return result
+        result[name] = ("prompt", np.array(list(map(str, column)), dtype=object))
+    return result.assign(correct=result.status == "correct", cut_off=result.status == "cut_off")

@@ -4,11 +4,15 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from jaxinterp.eval.tokens import ENDS_VALUE, Token, closing, tokenize
+from jaxinterp.eval.tokens import ENDS_VALUE, SCALES, Token, closing, tokenize
 from jaxinterp.eval.units import unit_at_start
 
 _PROSE = ("word", "other", "connective", "comma")
 _VALUES = ("number", "numeral", "pi", "infinity")
+# In prose, the m of 12m is no variable, and `3 apples + 4 apples = 7` is one calculation.
+_GLUED_UNIT = re.compile(r"(?<=\d)(?:[mgshlLNJWV]|(?=[a-z]{0,3}[aeiou])[a-z]{3,4})\b(?![_(])")
+_NO_UNIT = "|".join([*SCALES, "and", "is", "are", "gets?"])
+_INNER_UNIT = re.compile(rf"(?<=\d) (?!(?:{_NO_UNIT})\b)(?:[a-z]{{3,}}+|[ck][mg])(?= [-+*/=] +\d)")
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,9 @@ class Span:
 
 def find_spans(line: str, variables: Collection[str]) -> list[Span]:
     """The stretches of the line that hold a number, one of the `variables`, or an empty set."""
-    tokens = _without_inner_units(tokenize(line, variables))
+    line = _GLUED_UNIT.sub(lambda unit: " " * (unit[0][0] not in variables) + unit[0], line)
+    line = _INNER_UNIT.sub("", line)
+    tokens = tokenize(line, variables)
     runs: list[list[Token]] = [[]]
     depth = 0
     for index, token in enumerate(tokens):
@@ -61,38 +67,20 @@ def find_spans(line: str, variables: Collection[str]) -> list[Span]:
     return [span for span in spans if _has_value(span.tokens, variables)]
 
 
-def _without_inner_units(tokens: list[Token]) -> list[Token]:
-    """`3 apples + 4 apples = 7` as one calculation."""
-    last_equals = max((at for at, token in enumerate(tokens) if token.text == "="), default=0)
-    return [
-        token
-        for at, token in enumerate(tokens)
-        if not (
-            0 < at < last_equals
-            and token.kind == "word"
-            and tokens[at - 1].kind == "number"
-            and tokens[at + 1].text in ("+", "-", "*", "/", "=")
-            and tokens[at + 1].spaced
-        )
-    ]
-
-
 def _starts_anew(tokens: list[Token], index: int) -> bool:
     before, token = tokens[index - 1], tokens[index]
     if not token.spaced or before.kind not in ENDS_VALUE:
         return False
+    earlier = {t.kind for t in tokens[max(index - 5, 0) : index]}
     if token.kind == "number":
-        following = [t.text if not t.spaced else "" for t in tokens[index + 1 : index + 2]]
+        following = [t.text for t in tokens[index + 1 : index + 2] if not t.spaced]
         mixed_number = before.kind == "number" and following == ["/"]
-        logarithm = any(t.kind == "subscript" for t in tokens[max(index - 5, 0) : index])
-        squared = any(t.kind == "function" for t in tokens[max(index - 5, 0) : index])
-        return not (mixed_number or logarithm or squared)
+        return not (mixed_number or following == ["^"] or earlier & {"subscript", "function"})
     if token.text in ("(", "["):
         # `2 (x + 1)` is a product, and `46 (12 + 34)` is an answer with a remark.
         inside = tokens[index : closing(tokens[: index + 60], index)]
         kinds = {t.kind for t in inside}
-        logarithm = any(t.kind == "function" for t in tokens[max(index - 5, 0) : index])
-        product = {"letter", "operator"} <= kinds or logarithm
+        product = {"letter", "operator"} <= kinds or "function" in earlier
         return not product or bool(kinds & {"word", "relation"})
     return False
 
@@ -105,31 +93,19 @@ def _has_value(tokens: list[Token], variables: Collection[str]) -> bool:
 
 def _trimmed(tokens: list[Token], line: str) -> list[Token]:
     """Without the brackets, dashes and marks that belong to the prose around a value."""
-    unclosed = sum((token.kind == "open") - (token.kind == "close") for token in tokens)
-    bars = sum(token.kind == "bar" for token in tokens)
-    in_table = bars % 2 or line.lstrip().startswith("| ")
+    in_table = sum(token.kind == "bar" for token in tokens) % 2 or line.lstrip().startswith("| ")
     # More than a few of them are no punctuation, and are left for the parser to refuse.
-    for _ in range(6):
-        if len(tokens) < 2:
-            break
-        first, last = tokens[0], tokens[-1]
-        dash = last.text in ("-", "/", "*") and line[last.end :].strip()
-        if last.kind in ("open", "comma", "connective") or last.text == "!" or dash:
-            unclosed -= last.kind == "open"
+    for _ in range(min(6, len(tokens) - 1)):
+        first, last, after = tokens[0], tokens[-1], line[tokens[-1].end :]
+        unclosed = sum((token.kind == "open") - (token.kind == "close") for token in tokens)
+        loose = ("open", "comma", "connective", *["close"] * (unclosed < 0))
+        opens_remark = first.text in ("(", "[") and unclosed > 0 and after.strip(" .,")
+        dash = last.text in ("-", "/", "*") and after.strip()
+        stray = (")", "]", "}", "=", "≈", *["|"] * in_table)
+        if last.kind in loose or last.text == "!" or dash or (in_table and last.kind == "bar"):
             tokens = tokens[:-1]
-        elif (last.kind == "close" and unclosed < 0) or (last.kind == "bar" and in_table):
-            unclosed += last.kind == "close"
-            tokens = tokens[:-1]
-        elif first.kind == "close" or first.text in ("=", "≈") or _is_dash(tokens, line):
-            unclosed += first.kind == "close"
+        elif opens_remark or first.text in stray or _is_dash(tokens, line):
             tokens = tokens[1:]
-        elif first.text in ("(", "[") and unclosed > 0 and line[last.end :].strip(" .,"):
-            unclosed -= 1
-            tokens = tokens[1:]
-        elif first.kind == "bar" and in_table:
-            tokens = tokens[1:]
-        else:
-            break
     return tokens
 
 

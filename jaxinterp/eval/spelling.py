@@ -13,7 +13,7 @@ _GREEK = "alpha beta gamma delta epsilon zeta eta theta kappa mu nu rho sigma ta
 _COMMANDS = {
     **{name: unicodedata.lookup(f"greek small letter {name}") for name in _GREEK.split()},
     **{"lambda": "λ", "varphi": "φ", "varepsilon": "ε", "ell": "l"},
-    **{"times": "*", "cdot": "*", "ast": "*", "div": "/", "pm": "±", "mp": "∓"},
+    **{"times": "*", "cdot": "*", "ast": "*", "pm": "±", "mp": "∓"},
     **{"le": "≤", "leq": "≤", "leqslant": "≤", "lt": "<", "ne": "≠", "neq": "≠", "approx": "≈"},
     **{"ge": "≥", "geq": "≥", "geqslant": "≥", "gt": ">", "in": "∈", "infty": "∞"},
     **{"cup": "∪", "setminus": "∖", "backslash": "∖", "emptyset": r"\{\}", "varnothing": r"\{\}"},
@@ -24,7 +24,7 @@ _COMMANDS = {
     **dict.fromkeys(("dfrac", "tfrac", "cfrac"), r"\frac"),
     **dict.fromkeys(("dbinom", "tbinom"), r"\binom"),
     **dict.fromkeys(("Rightarrow", "Longrightarrow", "implies", "iff", "therefore"), "⇒"),
-    **dict.fromkeys(("quad", "qquad", "angle", "checkmark", "blacksquare"), " "),
+    **dict.fromkeys(("quad", "qquad", "angle", "checkmark", "blacksquare", "square"), " "),
     **dict.fromkeys(("left", "right", "big", "Big", "bigl", "bigr", "Bigl", "Bigr", "bigg"), ""),
     **dict.fromkeys(("displaystyle", "textstyle", "rm", "bf", "euro", "pounds"), ""),
 }
@@ -52,17 +52,17 @@ def _overlined(found: re.Match[str]) -> str:
     return r"\overline{" + "".join(filter(str.isdecimal, found[0])) + "}"
 
 
+def _with_spaced_commas(items: re.Match[str]) -> str:
+    return re.sub(r",(?=\d{3})", ", ", items[0])
+
+
 def _with_sign_closed_up(found: re.Match[str]) -> str:
     return re.sub(r"^([\s$\\\[(]*+)- +", r"\1-", found[0])
 
 
-def _in_symbols(strict: str, or_equal: str) -> Callable[[re.Match[str]], str]:
-    return lambda found: f"{found[1]} {or_equal if found[2] else strict} "
+Rewrite = tuple[str, str | Callable[[re.Match[str]], str]]
 
-
-Rule = tuple[str, str | Callable[[re.Match[str]], str]]
-
-_BEFORE_NFKC: tuple[Rule, ...] = (
+_BEFORE_NFKC: tuple[Rewrite, ...] = (
     # NFKC would turn five squared into 52, and one and a half into 11/2.
     ("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207f]+", r"^{\g<0>}"),
     ("[\u2080-\u2089]+", r"_{\g<0>}"),
@@ -71,15 +71,17 @@ _BEFORE_NFKC: tuple[Rule, ...] = (
     (r"ℝ|\\mathbb ?\{?R\b\}?|(?i:\ball real numbers\b)", "(-∞, ∞)"),
     (r"(?<=\d)(?:\{,\}|,\\! ?|\\,|[\u2009\u202f])(?=\d{3}(?!\d))", ""),
 )
-_AFTER_NFKC: tuple[Rule, ...] = (
+_AFTER_NFKC: tuple[Rewrite, ...] = (
     # A calculator's notes, a chat template's tokens, and Markdown's quotes and code.
     (r"<<[^<>\n]{1,200}>>", ""),
     (r"<\|\w{1,40}\|>|</?s>|<(?:eos|end_of_turn)>|\r\n?", "\n"),
     (r"<br ?/?>|</?(?:p|div|li|td|tr)>", "\n"),
-    (r"(?m)^> |`|</?(?:b|strong|em|span)>", ""),
+    (r"(?m)^> |`|</?(?:b|em|strong|span)>", ""),
+    (r"</?[A-Za-z_]{3,30}>", " "),
     (r"[\u2212\u2010-\u2013]", "-"),
     (r"[\u00d7\u00b7\u22c5]", "*"),
-    (r"[\u00f7\u2044\u2215]", "/"),
+    (r"[\u2044\u2215]", "/"),
+    (r" ?(?:\u00f7|\\div(?![a-z])) ?", " / "),
     (r"\{:\}", ":"),
     ("∅", r"\\{\\}"),
     ("[-=]>", "⇒"),
@@ -93,12 +95,14 @@ _AFTER_NFKC: tuple[Rule, ...] = (
         _matrix,
     ),
     (r"\\(?:begin|end)\{(?:align|aligned|equation|gather)\*?\}|\\\\", "\n"),
+    (r"\\(?:[hv]?phantom|hspace) ?\{(?:[^{}]|\{\w*+\}){0,40}+\}|\\Box\b|□", " "),
     (r"\\([A-Za-z]++)", lambda found: _COMMANDS.get(found[1], found[0])),
     (r"\^ ?(?:\{ ?(?:\\circ|°) ?\}|\\circ|°)", "°"),
     # Between delimiters "- 3" is negative. Closed up, it is not taken for a bullet.
     (r"\$\$[^$]{0,2000}+\$\$|(?:\\[\[(]\s*+|(?m:^) *+\$)- ++", _with_sign_closed_up),
     # Between delimiters 5! is a factorial. The braces keep it from being an exclamation.
     (r"(?<!\w)\w{1,20}+!(?=\$|\\[)\]])", r"{\g<0>}"),
+    (r"(?<=[$€£])([\d.]{1,9}+)[mM]\b(?= [a-z]{2}|[.,]|$)", r"\1 million"),
     (r"\\?[$\u20ac\u00a3\u00a5\u20b9]|\\!|\\(?=%)|\u200b", ""),
     (r"\\[,;: ()\[\]]|[~&]", " "),
     *[(rf"\\(?:{_STYLES})\s?\{{((?:[^{{}}]|\{{[^{{}}]{{0,40}}+\}}){{0,200}}+)\}}", r" \1 ")] * 2,
@@ -107,6 +111,9 @@ _AFTER_NFKC: tuple[Rule, ...] = (
     (r"\*\*", "^"),
     # A lone "and" or "or" joins the displayed formulas above and below it.
     (r"(?<=\S) *+\n\s*+((?i:and|or)) *+\n\s*+", lambda found: f" {found[1].lower()} "),
+    (r"(?:[.?]\s++Or|\band/or)\b", " or"),
+    # The comma of (12,102) marks no thousands.
+    (r"(?:[(\[⟨]|\\\{) ?-?[\d.]++(?:,-?(?!0\d)[\d.]++)++ ?(?:[)\]⟩]|\\\})", _with_spaced_commas),
     (r"\\boxed ([\w.]{1,40}(?<!\.))", r"\\boxed{\1}"),
     (r"\\(?:overline|vec|hat) ?\{ ?([A-Za-z]{1,3}) ?\}", r"\1"),
     (r"(?<=\d)\^\{? *(st|nd|rd|th)\b(?: *\})?", r"\1"),
@@ -126,19 +133,13 @@ _AFTER_NFKC: tuple[Rule, ...] = (
     (r"(?<=\d) \(?(?:in )?base (\d\d?)\b\)?", r"_\1"),
     (r"(?i)\b([ap])\.m\.", r"\1m"),
     (r"(?i)\b(?:the )?square root of ", r"\\sqrt "),
-    (r"(?i)\b(?:the )?cube root of ", r"\\sqrt[3] "),
     (r"(?i)\bnegative (?=\d)|(?<=is )minus (?=\d)", "-"),
     (r"(?<=\d) and a half\b", " 1/2"),
     (r"(?<=\d) and (?=\d\d?/\d\d?\b(?! [a-z]))", " "),
     (r"(?<=[\d)]) squared\b", "^2"),
     (r"(?<=[\d)]) cubed\b", "^3"),
-    (r"(?<=\d) to the power of (?=-?\d)", "^"),
-    (r" plus or minus ", " ± "),
     (r"(?:(?<=\d)|(?<= [b-z])) plus (?=\d)", " + "),
     (r"(?:(?<=\d)|(?<= [b-z])) minus (?=\d)", " - "),
-    (r"(?<![\w'])([b-z]) is (?:greater|more|larger) than (or equal to )?", _in_symbols(">", "≥")),
-    (r"(?<![\w'])([b-z]) is (?:less|smaller) than (or equal to )?", _in_symbols("<", "≤")),
-    (r"\blog base (\d{1,9}) of ", r"\\log_{\1} "),
     (r"\b(?:alpha|beta|gamma|theta|phi|omega)\b(?! [a-z]{2})", lambda found: _COMMANDS[found[0]]),
     (r"(?<=\d) (?:times|multiplied by) (?=\d)", " * "),
     (r"(?<=\d) (?:over|divided by) (?=\d)", " / "),
@@ -158,7 +159,7 @@ def normalize(text: str) -> str:
     return _rewrite(text, _AFTER_NFKC)
 
 
-def _rewrite(text: str, rules: tuple[Rule, ...]) -> str:
+def _rewrite(text: str, rules: tuple[Rewrite, ...]) -> str:
     for pattern, replacement in rules:
         text = re.sub(pattern, replacement, text)
     return text

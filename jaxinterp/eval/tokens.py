@@ -39,14 +39,14 @@ _TOKEN = re.compile(
       | (?P<pi>\\pi|pi(?![a-z])|π) | (?P<infinity>∞|(?:[Ii]nfinity|inf|oo)\b)
       | (?P<function>\\(?:{FUNCTIONS})(?![a-z]) | ∛ | log(?:2|10)(?=\()
           | (?:{FUNCTIONS})(?=[({{_^])
-          | (?:sin|cos|tan|cot|csc|log|ln)(?=\ ?(?:[\d\\]|[^\W\dt]\b)|\ t\b))
+          | (?:sin|cos|tan|cot|csc|log|ln)(?=\ ?[\d\\]|(?:\ [^\W\d]|[xA-Z\u0391-\u03c9])\b))
       | (?P<connective>(?:or|and)\b) | (?P<union>[∪∖]|(?<=[)\]]\ )U(?=\ [(\[])|(?<=[)\]])U(?=[(\[]))
       | (?P<word>[A-Za-z\u00c0-\u024f]+(?:['\u2019][a-z]+)? | [^\W\d_])
       | (?P<operator>[-+*/^±∓]) | (?P<postfix>[°%]|(?<=[\w)}}!])!)
       | (?P<open>[({{\[⟨⌊⌈]|\\\{{) | (?P<close>[)}}\]⟩⌋⌉]|\\\}}) | (?P<bar>\|)
       | (?P<relation>[=≈<>≤≥≠∈]) | (?P<comma>[,;]) | (?P<colon>(?<=\d):(?=\d)|(?<=\w\ ):(?=\ \w))
       | (?P<subscript>_(?=[\w{{]))
-      | (?P<unknown>\\[a-zA-Z]+|[∑∏∫∩≡∜]|(?<=\d)[.'\u2019](?=\d)) | (?P<other>\S)""",
+      | (?P<unknown>\\[a-zA-Z]+|[∑∏∫∩≡∜]|(?<=\d)[^\w\s](?=\d)) | (?P<other>\S)""",
     re.VERBOSE,
 )
 _SHORT_WORDS = re.compile(
@@ -74,8 +74,6 @@ def tokenize(text: str, variables: Collection[str]) -> list[Token]:
         if token.kind == "word":
             tokens += _read_word(token, before, text, variables)
             at = tokens[-1].end
-        elif token.kind == "number" and _is_bracketed_list(token, text):
-            tokens += _split_at_commas(token)
         else:
             tokens.append(token)
     return tokens
@@ -163,32 +161,12 @@ def _is_variable(token: Token, before: Token | None, after: str, known: bool) ->
     if token.text in "aAI" and not known and before is not None and before.text == "-":
         in_formula = not (before.spaced and token.spaced)  # "46 - a round number" has a dash.
     if token.text in "aAI" and not in_formula and (token.spaced or not follows_value):
-        prose = r" +(?!or\b|and\b)[A-Za-z]{2}" if known else r" +(?!or\b|and\b)(?:[\w(]|-\d)"
+        prose = (
+            r" +(?!or\b|and\b)[A-Za-z]{2}" if known else r" +(?!(?:or|and|[b-z])\b)(?:[\w(]|-\d)"
+        )
         return not re.match(prose, after)
     if known or not (follows_value and token.spaced and unit_named(token.text)):
         return True
     # The m of "5 m" is a unit, and that of "5 m + 1" is not.
     squared = token.text != "m" and after.startswith("^")
     return squared or re.match(r" *(?:[-+] *\w|[b-z]\b|/\d|_)", after) is not None
-
-
-def _is_bracketed_list(token: Token, text: str) -> bool:
-    """Whether this is the 12,102 of (12,102), whose comma does not mark thousands."""
-    if "," not in token.text or ",0" in token.text:
-        return False
-    before, after = text[max(token.start - 40, 0) : token.start], text[token.end : token.end + 40]
-    opened = re.search(r"(?:[(\[⟨]|\\\{) ?(?:-?[\d.]+,)*-?$", before)
-    return bool(opened and re.match(r"(?:,-?[\d.]+)* ?(?:[)\]⟩]|\\\})", after))
-
-
-def _split_at_commas(token: Token) -> list[Token]:
-    return [
-        Token(
-            "comma" if part[0] == "," else "number",
-            part[0],
-            token.spaced and part.start() == 0,
-            token.start + part.start(),
-            token.start + part.end(),
-        )
-        for part in re.finditer("[^,]+|,", token.text)
-    ]

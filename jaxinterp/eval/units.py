@@ -6,7 +6,7 @@ _SPELLINGS = """
     mm millimeter millimetre | cm centimeter centimetre | m meter metre | km kilometer kilometre
   | in inch inches | ft foot feet | yd yard | mi mile
   | mg milligram | g gram | kg kilogram | lb pound | oz ounce | ton tonne
-  | ml mL milliliter millilitre | L liter litre | gal gallon
+  | ml mL milliliter millilitre | L l liter litre | gal gallon
   | ms millisecond | s sec second | min minute | h hr hour | day | week | month | yr year
   | ° deg degree | rad radian | % percent | dollar usd | cent | euro eur | am | pm
   | N newton | J joule | W watt | V volt | K kelvin | Hz hertz | mol mole | mph | kph

@@ -1,22 +1,18 @@
 """Answers that are a few words, or the letter of a choice."""
 
 import re
+from collections.abc import Iterator
 
 from jaxinterp.eval import replies
-from jaxinterp.eval.limits import MAX_CHARACTERS, OverLimit, Unparseable
-from jaxinterp.eval.replies import Pick
+from jaxinterp.eval.limits import MAX_CHARACTERS, Unparseable
+from jaxinterp.eval.replies import Pick, Rule
 
 MAX_WORDS = 6
 
 _SMALL = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen
-    fifteen sixteen seventeen eighteen nineteen"""
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_NUMBERS = {word: n for n, word in enumerate(_SMALL.split())}
-for _tens, _word in enumerate(_TENS.split(), 2):
-    _NUMBERS[_word] = 10 * _tens
-    _NUMBERS |= {
-        f"{_word} {unit}": 10 * _tens + n for n, unit in enumerate(_SMALL.split()[1:10], 1)
-    }
+    fifteen sixteen seventeen eighteen nineteen""".split()  # noqa: SIM905
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()  # noqa: SIM905
+_IN_WORDS = _SMALL + [f"{tens} {unit}".strip() for tens in _TENS for unit in ["", *_SMALL[1:10]]]
 
 _CHOICE = re.compile(
     r" *(?i:(?:option|choice|letter) +)?(?:\( *([A-Za-z]) *\)|([A-Z])(?= *[).:,]| +[-(]| *$"
@@ -25,15 +21,15 @@ _CHOICE = re.compile(
 _ANOTHER_CHOICE = re.compile(
     r"(?:\b(?:or|and)\b|^\)? *[,/]) *(?:option )?\(? *[A-J] *(?:[).,]|$|or|and)"
 )
-_DOUBT = re.compile(r"(?i)\b(?:or|nor|not|neither|never|incorrect|wrong)\b|n't")
+_DOUBT = re.compile(rf"{replies.HEDGE.pattern}|\b(?:n?or|not|neither|never|incorrect|wrong)\b|n't")
 _CLAUSE_END = re.compile(r"[,;!(]|\.(?:\s|$)| - | (?:because|since|as|with)\b")
 _VERB = re.compile(r"\b(?:is|are|was|were|be|choose|pick|select)\b:? |: |\b[Ii]t's ")
 
 
 def number_in_words(text: str) -> str | None:
     """The digits of a text that is only a number from zero to ninety-nine in words."""
-    number = _NUMBERS.get(text.strip(" .").lower().replace("-", " "))
-    return None if number is None else str(number)
+    words = text.strip(" .").lower().replace("-", " ")
+    return str(_IN_WORDS.index(words)) if words in _IN_WORDS else None
 
 
 def as_choice(expected: str) -> str | None:
@@ -48,39 +44,45 @@ def plain(text: str) -> str:
     return " ".join(words[1:] if len(words) > 1 and words[0] in ("a", "an", "the") else words)
 
 
-def find_choice(text: str, pick: Pick, prompt: str) -> str:
+def find_choice(text: str, pick: Pick, prompt: str) -> tuple[str, Rule]:
     """The one letter that a normalized reply chooses."""
-    for clause in _marked(text, pick):
-        if letter := _letter(clause):
-            return letter
-    sentences = replies.statements(text, prompt)
     # A reply that goes through the options, one to a line, has not chosen the first or the last.
     listed = len(re.findall(r"(?m)^[- ]*\(?[A-J][).:] ", text)) > 1
-    for sentence in replies.in_order(sentences, pick)[:50]:
-        sentence = sentence[:MAX_CHARACTERS]
-        named = re.search(r"(?i)\b(?:option|choice) \(?[A-J]\b", sentence)
-        readings = [_VERB.split(sentence)[-1], sentence[named.start() :] if named else ""]
-        if listed:
-            readings = readings[:1] if _VERB.search(sentence) else []
-        else:
-            readings.insert(0, sentence)
+    for clause, rule in _clauses(text, pick, prompt):
+        parts = re.split(rf"{_VERB.pattern}|(?i:\b(?:option|choice) )", clause)
+        readings = [clause] if rule != "unmarked" else parts[1:] if listed else [clause, *parts]
         letter = next(filter(None, map(_letter, readings)), None)
-        if letter and not _DOUBT.search(sentence):
-            return letter
+        if letter and (rule != "unmarked" or not _DOUBT.search(clause)):
+            return letter, rule
     raise Unparseable
 
 
-def find_words(text: str, pick: Pick, prompt: str, expected: str) -> str:
+def find_words(text: str, pick: Pick, prompt: str, expected: str) -> tuple[str, Rule]:
     """The words that a normalized reply gives as its answer: `expected`, if it says just that."""
-    marked = _marked(text, pick)
-    sentences = marked[:1] or replies.in_order(replies.statements(text, prompt), pick)[:1]
-    if not marked and expected in ("yes", "no", "true", "false"):
-        # These open a reply, whatever explanation follows.
-        opening = re.match(r"(?i)\s*+(?:yes|no|true|false)(?=[,.!\n])", text)
-        sentences = [opening[0]] if opening else sentences
-    if not sentences:
-        raise Unparseable
-    sentence = re.sub(r"^ *\( *[A-E] *\) +(?=\w)", "", sentences[0][:MAX_CHARACTERS])
+    # The stops and commas of "St. John's" and "Washington, D.C." end nothing.
+    spelt_out = r"(?i)\b" + r"[^\w\n]{1,2}".join(map(re.escape, expected.split())) + r"\b"
+    text = re.sub(spelt_out, lambda name: re.sub("[.,] ", " ", name[0]), text)
+    # These open a reply, whatever explanation follows.
+    opening = re.match(r"(?i)\s*+(yes|no|true|false)(?=[,.!\n])", text)
+    for clause, rule in _clauses(text, pick, prompt):
+        if rule == "unmarked" and opening and expected in ("yes", "no", "true", "false"):
+            return opening[1], rule
+        return _words_in(clause, expected), rule
+    raise Unparseable
+
+
+def _clauses(text: str, pick: Pick, prompt: str) -> Iterator[tuple[str, Rule]]:
+    """Where the answer may be, in the order to try, each with its rule."""
+    if (box := replies.boxed(text, pick)) is not None:
+        yield box, "box"
+        return
+    yield from ((line, "marker") for _, line in replies.marked_lines(text, pick))
+    for sentence in replies.in_order(replies.statements(text, prompt), pick)[:50]:
+        yield sentence[:MAX_CHARACTERS], "unmarked"
+
+
+def _words_in(sentence: str, expected: str) -> str:
+    sentence = re.sub(r"^ *\( *[A-E] *\) +(?=\w)", "", sentence)
     if plain(sentence) == expected:
         return sentence.strip(" .")
     sentence = re.sub(r"(?i)^ *(?:so|thus|therefore|hence), ", "", sentence)
@@ -92,16 +94,9 @@ def find_words(text: str, pick: Pick, prompt: str, expected: str) -> str:
     for reading in [clause, *([] if _DOUBT.search(clause) else readings)]:
         if plain(reading) == expected:
             return reading.strip()
-    if not plain(readings[0]) or len(readings[0].split()) > MAX_WORDS:
+    if not 0 < len(plain(readings[0]).split()) <= MAX_WORDS or replies.HEDGE.search(clause):
         raise Unparseable
     return (clause if _DOUBT.search(clause) else readings[0]).strip()
-
-
-def _marked(text: str, pick: Pick) -> list[str]:
-    box = replies.boxed(text, pick)
-    if box is not None and len(box) > MAX_CHARACTERS:
-        raise OverLimit
-    return [box] if box is not None else [line for _, line in replies.marked_lines(text, pick)]
 
 
 def _letter(clause: str) -> str | None:

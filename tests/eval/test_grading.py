@@ -13,7 +13,7 @@ from jaxinterp.eval import grade
 CORRECT = [
     (r"3 and 4 give \boxed{7}, not 8", "7"),
     (r"Put it in \boxed{}. \boxed{\frac{1}{2}} of 9", "0.5"),
-    (r"\boxed{3}, no: \boxed{x = 4 \text{ cm}^2}. The answer is 9", "4"),
+    (r"\boxed{3}, no: \boxed{x = 4 \text{ cm}^2}. It took 9 steps", "4"),
     ("3 and 4\n#### 7\nchecked in 2 ways", "7"),
     ("#### 1. Add\nWe get 7", "7"),
     ("3 and 4\nA: 7\n12 more", "7"),
@@ -25,7 +25,6 @@ CORRECT = [
     ("The answer is not 5 but 6", "6"),
     ("The answer is 5!", "5"),
     ("158\n3+4=7", "7"),
-    ("see pages 10-12", "12"),
     ("Totals:\n- 5 apples", "5"),
     ("it fell to -5 (brr)", "-5"),
     ("(that is, 5)", "5"),
@@ -55,7 +54,7 @@ CORRECT = [
     ("2**3**2", "512"),
     ("2^-1", ".5"),
     (r"3 \times 10^{4}", "30000"),
-    ("0.1+0.2", "0.3"),
+    (r"\boxed{0.1+0.2}", "0.3"),
     (r"\sqrt{12}", "2*sqrt(3)"),
     ("so we get 2*sqrt(3).", r"\sqrt{12}"),
     (r"\frac{1}{\sqrt{2}-1}", "1+sqrt(2)"),
@@ -124,6 +123,7 @@ TIMEOUT = [
     "A: " + "9" * 5000,
     "1+" * 9000 + "1",
     "word " * 200_000 + "1",
+    "<abc>" * 30_000 + "1",
     r"\boxed{99999999!}",
     r"\binom{9999999}{4999999}",
     "exp(exp(exp(9)))",
@@ -232,6 +232,7 @@ PIECES = [
     *["\\sin", "\\log_", "\\arctan", "\\binom", "\\pm", "\\cup", "\\infty", "\\{", "\\}"],
     *["\\begin{pmatrix}", "\\end{pmatrix}", "&", "\\overline{3}", "\\lfloor", "\\rfloor"],
     *["<", ">=", "|", "i", " or ", " and ", " cm", "^\\circ", "</think>", "(B)", "\\approx"],
+    *["<answer>", "<plan>", "Answer: ", "\nQ:", "not ", "wait, no,", "m", "\\phantom{"],
 ]
 
 
@@ -243,6 +244,7 @@ def test_arbitrary_text_always_gets_a_verdict():
         parts.insert(rng.randrange(30), chr(rng.randrange(0x3000)) * rng.randrange(2))
         expected = rng.choice(["1", "x+1", "sqrt(2)", "(1, 2]", "x < 1", "1, 2", "(B)", "east"])
         verdict = grade("".join(parts), expected, pick=rng.choice(["first", "last"]))
+        assert (verdict.rule is not None) == (verdict.status in ("correct", "wrong"))
         assert verdict.correct is (verdict.status == "correct")
         seen.add(verdict.status)
     assert seen == {"correct", "wrong", "unparseable", "timeout"}

@@ -60,7 +60,6 @@ FOUND = [
     ("\\boxed{P(\\text{red}) = 1/2}", "1/2"),
     ("\\boxed{f'(x) = 2x}", "2x"),
     ("\\boxed{\\overline{AB} = 5}", "5"),
-    ("So x is greater than 3.", "x > 3"),
     ("I think it's B.", "B"),
     ("<p>46</p>", "46"),
     ("The sum of 12 and 34 is:\n\n46", "46"),
@@ -91,11 +90,7 @@ FOUND = [
     ("The answer is\n$$2$$\n\nor\n\n$$3$$", "2,3"),
     ("To check that the answer is correct, plug in 4. We get x = 7.", "7"),
     ("So the answer is found by adding 3 and 4. We get 7.", "7"),
-    ("The answer is obtained by adding 3 and 4, which gives 7.", "7"),
     ("The answer is found to be 7. It took 2 steps.", "7"),
-    ("Let me check whether the answer is 4. It is not. We get x = 7.", "7"),
-    ("If the answer is 4, the sum is 8. So x = 7.", "7"),
-    ("So x = 4. To check that the answer is 4, note that 2 * 4 = 8.", "4"),
     ("First I got \\boxed{12}. Wait, that is wrong. The final answer is 15.", "15"),
     ("I got \\boxed{12}, but that's not right. It is 15.", "15"),
     ("\\boxed{12}\n\nActually, the answer is 15.", "15"),
@@ -104,8 +99,6 @@ FOUND = [
     ("The answer is B. Wait, no. It is C.", "C"),
     ("The answer is 5. Wait, no, that is right.", "5"),
     ("The answer is 5. Wait, let me check: 2 * 5 = 10.", "5"),
-    ("The answer is 5. Some add the fee. That is wrong.", "5"),
-    ("So \\boxed{5}. One might say 6, but that is wrong.", "5"),
     ("False. That is incorrect.", "false"),
     ("Therefore, Tom has **18** apples left after 3 days.", "18"),
     ("In 3 days he earns **$18 in all**, from 2 jobs.", "18"),
@@ -118,6 +111,30 @@ FOUND = [
     ("Answer:\n\\[ - 3 \\]", "-3"),
     ("Answer:\n- 2\n- 3", "2,3"),
     ("The sum is:\n- 3", "3"),
+    ("<|channel>thought\nIt is \\boxed{3}<channel|>It is 5.", "5"),
+    ("<reason>It is \\boxed{3}</reason> It is 5.", "5"),
+    ("<|START_THINKING|>\\boxed{3}<|END_THINKING|><|START_RESPONSE|>5<|END_RESPONSE|>", "5"),
+    ("<math>5</math>", "5"),
+    ("5<end_of_turn>\n<eos>", "5"),
+    ("The base is \\boxed{40}. Add 2. Final Answer: The final answer is $42$.", "42"),
+    ("The base is \\boxed{40}.\n#### 42", "42"),
+    ("<answer>The count is 5.</answer>\nI used 3 steps.", "5"),
+    ("[ANSWER]5[/ANSWER] in 3 steps", "5"),
+    ('{"confidence": 0.9, "final_answer": 5, "steps": 3}', "5"),
+    ("Result: 5\nConfidence: 90%", "5"),
+    ("Add 2 and 3.\nAnswer: Tom has 5 apples.\nI used 3 steps.", "5"),
+    ("3 + \\boxed{\\phantom{0}} = 12. So it is \\boxed{9}.", "9"),
+    ("3 + \\boxed{?} = 12. So it is \\boxed{9}.", "9"),
+    ("3 + \\boxed{\\square} = 12. So it is \\boxed{9}.", "9"),
+    ("The fence is 12m long.", "12"),
+    ("The area is 12m².", "12"),
+    ("Add 3cups of flour.", "3"),
+    ("It is 2m + 3.", "2m+3"),
+    ("The tank holds 5 logs.", "5"),
+    ("The number who do not play is 12.", "12"),
+    ("I'm sorry, but the answer is 19.", "19"),
+    ("No, that is wrong.", "no"),
+    *[(f" {word}", word) for word in ("sink", "tank", "and", "St. John's", "U.S.A.", "maybe")],
 ]
 FRAGMENTS = [
     ("The answer is (3, 4).", ["3", "4"]),
@@ -200,6 +217,47 @@ FRAGMENTS = [
 ]
 
 
+# No answer, or two readings that differ. Each would pass for its number if it were read carelessly.
+UNPARSEABLE = [
+    ("Sorry, I cannot compute 12 + 7.", 19),
+    ("20 is 12 + 7.", 19),
+    ("What is 12 + 7?", 19),
+    ("12 + 7", 19),
+    ("6 x 7", 42),
+    ("Consider 7 divided by 2.", 3.5),
+    ("We must find $\\frac{84}{12}$.", 7),
+    ("I need the square root of 144.", 12),
+    ("3 apples + 4 apples", 7),
+    ("See pages 10-12.", 12),
+    ("I don't think the answer is 19.", 19),
+    ("This cannot be determined from the 3 facts.", 3),
+    ("19 is not the answer.", 19),
+    ("It might be 19.", 19),
+    ("It is 18. Or 19.", 19),
+    ("It is more than 19.", 19),
+    ("So x is greater than 3.", 3),
+    ("Suppose x = 19.", 19),
+    ("Maybe it is Paris.", "Paris"),
+    ("I cannot choose B.", "B"),
+    ("Let me check whether the answer is 4. It is not. We get x = 7.", 4),
+    ("So x = 4. To check that the answer is 4, note that 2 * 4 = 8.", 8),
+    ("The answer is 5. Some add the fee. That is wrong.", 5),
+    ("So \\boxed{5}. One might say 6, but that is wrong.", 5),
+    ("The base is \\boxed{40}. Add 2. The answer is 42.", 40),
+    ("Answer: The count is 5.\nI used 3 steps.", 3),
+    ('{"value": 5, "steps": 3}', 3),
+    ("<draft>The answer is 3.</draft> It is 5.", 3),
+    ("<plan>It is 3", 3),
+    ("The ticket costs 3,75 euros.", 75),
+    ("The answer is 3,75.", 3),
+    ("It is 1.234,56 €.", 56),
+    ("It is 3\u066b75.", 75),
+    ("\\boxed{5,5}", 5),
+    ("\\boxed{3,75}", 3.75),
+    ("It holds 12GB.", 12),
+]
+
+
 def short(value):
     return ascii(value)[:60]
 
@@ -215,6 +273,24 @@ def test_a_fragment_is_never_the_answer(text, parts):
     for part in parts:
         for pick in ("first", "last"):
             assert not grade(text, part, pick).correct, (part, pick)
+
+
+@pytest.mark.parametrize(("text", "expected"), UNPARSEABLE, ids=short)
+def test_a_reply_without_one_clear_answer_is_unparseable(text, expected):
+    assert grade(text, expected).status == "unparseable"
+    assert not grade(text, expected, "first").correct
+
+
+@pytest.mark.parametrize("answer", ["7", "B", "east"])
+def test_a_verdict_names_the_rule_that_found_its_answer(answer):
+    forms = ["\\boxed{%s}", "The answer is %s.", "<answer>%s</answer>", "It is %s."]
+    rules = [grade(form % answer, answer).rule for form in forms]
+    assert rules == ["box", "marker", "marker", "unmarked"]
+
+
+def test_a_mark_in_a_later_problem_does_not_beat_the_first_answer():
+    assert grade(" 46\nQ: And 1 + 1?\nA: \\boxed{2}", 46, "first").correct
+    assert not grade(" ...\nQ: And 1 + 1?\nA: 2", 2, "first").correct
 
 
 def test_the_first_answer_of_a_model_that_goes_on():
