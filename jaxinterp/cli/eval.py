@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import jaxinterp as ji
 from jaxinterp.cli.common import Flags, require_model, say, say_table
@@ -22,11 +23,11 @@ from jaxinterp.cli.settings import (
 )
 from jaxinterp.errors import InputError
 from jaxinterp.eval import Task, arithmetic, evaluate, read_tasks
-from jaxinterp.eval.grading import check_options
-from jaxinterp.eval.replies import Pick
-from jaxinterp.eval.scoring import prompts_of
+from jaxinterp.eval.grading import Status, check_options
+from jaxinterp.eval.replies import Pick, Rule
+from jaxinterp.eval.scoring import TEXT_TOKENS, prompts_of, token_limit
 from jaxinterp.files.config import find_config
-from jaxinterp.files.output import prepare_folder, write_atomic, write_csv
+from jaxinterp.files.output import prepare_folder, replacing_files, write_atomic, write_csv
 from jaxinterp.files.owned import EVAL, check_outputs
 
 if TYPE_CHECKING:
@@ -57,9 +58,9 @@ class EvalConfig(ModelConfig):
     template: str | None = None
     arithmetic: ArithmeticConfig | None = None
     edits: tuple[EditConfig, ...] = ()
-    max_tokens: int = 16
+    max_tokens: int | None = None
     stop: str | tuple[str, ...] | None = None
-    pick: Pick = "first"
+    pick: Pick | None = None
     tolerance: float = 0.0
     columns: dict[str, str] = field(default_factory=dict)  # of `tasks`
 
@@ -75,18 +76,26 @@ class EvalConfig(ModelConfig):
                 "Tasks have no source prompts. Use a zero or scale edit, or a mean edit with "
                 'reference = "file.csv".'
             )
-        if self.max_tokens < 1:
+        if self.max_tokens is not None and self.max_tokens < 1:
             raise InputError(f"max_tokens must be 1 or more, not {self.max_tokens}.")
-        check_options(self.pick, self.tolerance)
+        check_options(self.pick or "first", self.tolerance)
+        # A series is known by its config, so a default must read the same as its value written out.
+        is_located = self.tasks is not None and self.tasks.is_absolute()
+        with contextlib.suppress(InputError):  # A bad task file is refused when the run reads it.
+            if self.arithmetic or (is_located and isinstance(_tasks(self)[0].prompt, str)):
+                object.__setattr__(self, "max_tokens", self.max_tokens or TEXT_TOKENS)
+                object.__setattr__(self, "pick", self.pick or "first")
+
+
+def _tasks(config: EvalConfig) -> list[Task]:
+    if config.tasks is None:
+        return arithmetic(**vars(config.arithmetic))
+    template = "{prompt}" if config.template is None else config.template
+    return read_tasks(config.tasks, template=template, columns=config.columns)
 
 
 def _prepare(config: EvalConfig) -> tuple[list[Task], list[Edit]]:
-    if config.tasks is not None:
-        template = "{prompt}" if config.template is None else config.template
-        tasks = read_tasks(config.tasks, template=template, columns=config.columns)
-    else:
-        tasks = arithmetic(**vars(config.arithmetic))
-    return tasks, [edit.build() for edit in config.edits]
+    return _tasks(config), [edit.build() for edit in config.edits]
 
 
 def _evaluate(model: Model, config: EvalConfig, tasks: list[Task], edits: list[Edit]) -> xr.Dataset:
@@ -119,7 +128,8 @@ def _stages(
     from jaxinterp.planning import tools
 
     prompts = prompts_of(model, tasks)
-    return {"generate": tools.generate(model, prompts, edits, max_tokens=config.max_tokens)}
+    max_tokens = token_limit(model, prompts, config.max_tokens)
+    return {"generate": tools.generate(model, prompts, edits, max_tokens=max_tokens)}
 
 
 def run(
@@ -133,12 +143,13 @@ def run(
     settings = read_settings(
         config, EvalConfig, kind="eval", model=model, revision=revision, dtype=flags.dtype
     )
+    reads = [path for path in (settings.tasks, *(e.reference for e in settings.edits)) if path]
     if not flags.dry_run:
-        reads = [settings.tasks, *(edit.reference for edit in settings.edits)]
         check_outputs(out, EVAL, reads=reads)
     tasks, edits = _prepare(settings)
 
     from jaxinterp.cli import dry_run, hosts
+    from jaxinterp.storage.identity import PORTABLE_WEIGHTS, digest, weights_identity
 
     name = require_model(settings.model)
     work = partial(_stages, config=settings, tasks=tasks, edits=edits)
@@ -150,39 +161,61 @@ def run(
         dry_run.report(planned, flags)
         return
     hosts.require_one("eval")
+    described = json.loads(json.dumps(dataclasses.asdict(settings), default=str))
+    digests = {"input_files": digest([file.read_bytes() for file in reads])}
+    _refuse_other_settings(out, described | digests)
     prepare_folder(out)
     mesh = dry_run.check(planned, flags)
     loaded = ji.load(name, revision=settings.revision, dtype=settings.dtype, mesh=mesh)
     loaded = with_dictionaries(loaded, dictionaries)
+    digests["weights"] = weights_identity(loaded.network)[PORTABLE_WEIGHTS]
+    _refuse_other_settings(out, described | digests)
     result = _evaluate(loaded, settings, tasks, edits)
+    _present(result, out, {"config": described, "digests": digests})
 
+
+def _refuse_other_settings(out: Path, settings: dict[str, object]) -> None:
+    """A run replaces only the results of the same run. What was not recorded is not compared."""
+    if not (path := out / "summary.json").exists():
+        return
+    try:
+        summary = json.loads(path.read_bytes())
+    except ValueError:
+        raise InputError(f"{path} is damaged. Remove it, or choose another --out.") from None
+    differences = [
+        f"{key} was {old!r:.120} and is now {settings[key]!r:.120}"
+        for key, old in (summary["config"] | summary.get("digests", {})).items()
+        if settings.get(key, old) != old
+    ]
+    if differences:
+        raise InputError(
+            f"{out} was made with other settings: {'; '.join(differences)}. It is unchanged. "
+            "Choose another --out."
+        )
+
+
+def _present(result: xr.Dataset, out: Path, settings: dict[str, object]) -> None:
     rows = result.drop_dims("group").to_dataframe()
-    groups = result.drop_dims("prompt").to_dataframe()
-    summary = {
-        "format_version": FORMAT_VERSION,
-        "config": dataclasses.asdict(settings),
-        "groups": groups.to_dict("index"),
-    }
     rows = rows.rename(columns={"text": "prompt", "prompt_group": "group"})
-    write_csv(rows, out / "prompts.csv")
-    # The CSV is for spreadsheets, and marks formulas as text. This copy is exact.
-    lines = [json.dumps(row) + "\n" for row in rows.to_dict("records")]
-    write_atomic(out / "prompts.jsonl", "".join(lines))
-    write_csv(groups.reset_index(), out / "groups.csv")
-    write_atomic(out / "summary.json", json.dumps(summary, indent=2, default=str) + "\n")
+    groups = result.drop_dims("prompt").to_dataframe()
+    summary = {"format_version": FORMAT_VERSION, **settings, "groups": groups.to_dict("index")}
+    with replacing_files(out) as scratch:
+        write_csv(rows, scratch / "prompts.csv")
+        # The CSV is for spreadsheets, and marks formulas as text. This copy is exact.
+        lines = [json.dumps(row) + "\n" for row in rows.to_dict("records")]
+        write_atomic(scratch / "prompts.jsonl", "".join(lines))
+        write_csv(groups.reset_index(), scratch / "groups.csv")
+        write_atomic(scratch / "summary.json", json.dumps(summary, indent=2) + "\n")
 
-    counts = ["n", "n_correct", "n_wrong", "n_unparseable", "n_timeout", "n_cut_off"]
+    counts = {"n": "n"} | {f"n_{name}": name.replace("_", " ") for name in get_args(Status)}
     say_table(
-        [
-            "group",
-            "accuracy",
-            "95% interval",
-            *(name.removeprefix("n_").replace("_", " ") for name in counts),
-        ],
+        ["group", "accuracy", "95% interval", *counts.values()],
         [
             [group, f"{row['accuracy']:.3f}", f"{row['low']:.3f} to {row['high']:.3f}"]
             + [row[name] for name in counts]
             for group, row in groups.to_dict("index").items()
         ],
     )
-    say(f"\nWrote prompts.csv, prompts.jsonl, groups.csv and summary.json to {out}")
+    rules = ", ".join(f"{rule} {groups[f'n_{rule}'].iloc[-1]}" for rule in get_args(Rule))
+    say(f"\nAnswers found, by rule: {rules}")
+    say(f"Wrote prompts.csv, prompts.jsonl, groups.csv and summary.json to {out}")

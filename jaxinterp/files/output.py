@@ -62,20 +62,44 @@ def replacing(path: Path, within: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """Where to make a folder that takes the place of the folder `path` once it is whole."""
-    with _replacing_output(path) as scratch:
-        yield scratch
+def replacing_files(folder: Path) -> Iterator[Path]:
+    """Where to make files that replace those of their names in `folder`: all of them, or none.
+
+    The old files leave before a new one comes, so not even a killed process leaves a mixture.
+    """
+    new, old = (folder / f".{uuid.uuid4().hex}.partial" for _ in range(2))
+    with _explained(folder, folder), contextlib.ExitStack() as undo:
+        new.mkdir()
+        undo.callback(_remove, new)
+        old.mkdir()
+        undo.callback(old.rmdir)  # which keeps any file that could not be put back
+        yield new
+        names = sorted(os.listdir(new))
+        leaving = [(folder / name, old / name) for name in names if (folder / name).exists()]
+        for source, target in [*leaving, *((new / name, folder / name) for name in names)]:
+            source.replace(target)
+            undo.callback(target.replace, source)
+        undo.pop_all()
+    _remove(new)
+    _remove(old)
 
 
 @contextlib.contextmanager
 def _replacing_output(path: Path) -> Iterator[Path]:
     """`replacing` at a path that a user chose, where a failure is explained."""
-    folder = prepare_folder(path.parent)
-    remove_partials(folder, older_than=_DAY)
+    with _explained(path, path.parent), replacing(path, path.parent) as scratch:
+        yield scratch
+
+
+replacing_folder = _replacing_output
+
+
+@contextlib.contextmanager
+def _explained(path: Path, folder: Path) -> Iterator[None]:
+    """Get a folder that a user chose ready for `path`, and explain a failure to write it."""
+    remove_partials(prepare_folder(folder), older_than=_DAY)
     try:
-        with replacing(path, folder) as scratch:
-            yield scratch
+        yield
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror or error}. Free some space or choose another "

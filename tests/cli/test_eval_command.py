@@ -1,4 +1,6 @@
+import errno
 import json
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -59,7 +61,7 @@ def test_each_mistake_is_one_message_and_leaves_earlier_results(command, refused
         "revision = 'step1001'": "Did you mean 'step1000'",
     }
     for extra, message in mistakes.items():
-        assert message in refused("eval", write_config(extra))
+        assert message in refused("eval", write_config(extra), "--out", "other")
     write_config()
     Path("t.csv").write_text(TASKS + "1+1=,two,\n")
     assert "t.csv, line 5" in refused("eval", "c.toml")
@@ -75,12 +77,47 @@ def test_every_bundled_config_reads(kind, cls):
 
 
 def test_outputs_cut_off_at_max_tokens_are_reported(command):
-    Path("t.csv").write_text("prompt,answer\n12+34=,46\n50+27=,77\n")
-    Path("c.toml").write_text("model = 'embedded'\nmax_tokens = 1\nstop = '4'\ntasks = 't.csv'")
-    status, said, warned = command("eval", "c.toml")
-    assert status == 0 and "cut off" in said and "1 of 2 outputs were cut off" in warned
-    assert pd.read_csv(OUT / "prompts.csv")["cut_off"].tolist() == [False, True]
-    assert summary()["all"]["n_cut_off"] == 1
+    # An untrained model never ends its output.
+    status, said, warned = command("eval", write_config("pick = 'last'"), "--revision", "step0")
+    assert status == 0 and "cut off" in said and "3 of 3 outputs were cut off" in warned
+    assert pd.read_csv(OUT / "prompts.csv")["cut_off"].all()
+    assert (summary()["all"]["n_cut_off"], summary()["all"]["n_wrong"]) == (3, 0)
+
+
+def test_only_the_same_run_replaces_earlier_results(command, refused):
+    embedded = bundled.folder("models") / "embedded"
+    shutil.copytree(embedded / "step6000", "model")
+    run = ("eval", write_config(), "--model", "./model")
+    assert command(*run).status == 0
+    write_config("pick = 'first'")  # the default, written out
+    assert command(*run).status == 0
+    assert "model was './model' and is now 'embedded'" in refused("eval", "c.toml")
+    write_config("tolerance = 0.5")
+    assert "tolerance was 0.0 and is now 0.5" in refused(*run)
+    write_config()
+    Path("t.csv").write_text(TASKS.replace("41", "40"))
+    assert "input_files was" in refused(*run)
+    write_config()
+    shutil.copy(embedded / "step0" / "model.safetensors", "model")
+    assert "weights was" in refused(*run)
+
+
+@pytest.mark.parametrize("failing", [3, 6, 11])
+def test_a_failed_write_leaves_all_the_earlier_files(command, refused, monkeypatch, failing):
+    assert command("eval", write_config()).status == 0
+    for path in OUT.iterdir():
+        path.write_bytes(path.read_bytes() + b"\n")  # so that a new file differs
+    # Four files are written, four old ones leave, and the four new ones take their places.
+    replace, calls = Path.replace, iter(range(100))
+
+    def replace_or_fail(source, target):
+        if next(calls) == failing:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", replace_or_fail)
+    assert "No space left" in refused("eval", "c.toml")
+    assert len(list(OUT.iterdir())) == 4
 
 
 def test_a_task_files_own_headers_are_mapped(command, refused):
