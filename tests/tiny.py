@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from jax._src.interpreters import mlir
+from jax.extend.mlir import ir
 
 import jaxinterp as ji
 
@@ -20,7 +21,9 @@ VARIANTS = tuple(sorted(path.name for path in (REFERENCES / "tiny").glob("*-*"))
 # Tracing makes millions of objects that live on in JAX's caches.
 gc.set_threshold(100_000, 20, 20)
 # JAX loads every MLIR dialect anew for each program, which takes a tenth of the tests' time.
-mlir.make_ir_context = functools.cache(mlir.make_ir_context)
+# A program that is lowered in the middle of another still needs a context of its own.
+_new_context, _shared_context = mlir.make_ir_context, mlir.make_ir_context()
+mlir.make_ir_context = lambda: _shared_context if ir.Context.current is None else _new_context()
 
 
 def folder(name):
