@@ -25,7 +25,7 @@ _PROGRAM = re.compile(
 _BOUND = "(?:less|more|greater|fewer|smaller|larger) than|at (?:least|most)|over|under|above|below"
 # Words before and after a value which make it a part of something else.
 _BEFORE_A_PART = re.compile(
-    rf"(?:(?:^|\b(?:is|be)) *(?:{_BOUND}|up to|n?either)|\b(?:than|twice|half|between|minus)"
+    rf"(?i)(?:(?:^|\b(?:is|be)) *(?:{_BOUND}|up to|n?either)|\b(?:than|twice|half|between|minus)"
     r"|\d%? (?:to|through|(?:out )?of|from|by|remainder|R)|\b(?:between|of|add(?:ing)?) \S+ and"
     r"|\b(?:root|square|cube|log|logarithm|sine|cosine|tangent|factorial|reciprocal|inverse"
     r"|multiple|power|half|third|quarter)s? of) +$"

@@ -22,7 +22,7 @@ from jaxinterp.eval.replies import Pick, Rule
 from jaxinterp.eval.spans import Span
 from jaxinterp.eval.spelling import normalize
 from jaxinterp.eval.units import units_differ
-from jaxinterp.eval.values import Ordered, Unordered, read_value
+from jaxinterp.eval.values import Named, Ordered, Unordered, read_value
 
 Status = Literal["correct", "wrong", "unparseable", "timeout", "cut_off"]
 
@@ -30,9 +30,10 @@ Status = Literal["correct", "wrong", "unparseable", "timeout", "cut_off"]
 _BOLD = re.compile(r"(?<![\w)}*])(?<![Aa]fter )\*\*(?![A-Za-z]{2})([^*\n]{1,200}+)(?<!:)\*\*(?!:)")
 # An operation that is still to do. 3/4 and 3 * 10^4 are numbers, and 3 / 4 is a division.
 _OPERATION = re.compile(
-    r"(?P<basic>[\d)}] ?(?:[-+]|\*(?! ?10\^)|/ |x ?\d))|[√!]|\w\(|\\(?!frac|overline)"
+    r"(?P<basic>[\d)}] ?(?:[-+(]|\*(?! ?10\^)|/ |x ?\d))|[√!|]|\w\(|\\(?!frac|overline)"
+    r"|(?<!\*10)(?<!\* 10)\^"
 )
-_UNIT_LETTERS = re.compile(r"(?<=\d)(?:[mgshk]|[a-z]?[A-Z]\w*)$")
+_UNIT_LETTERS = re.compile(r"(?<=\d)(?:[dghkmpstΩ]|μ[a-z]|[a-z]?[A-Z]\w*)$")
 _LAST_WORDS = re.compile(r"(?:(?:\w++|\S) *+){1,3}\Z")
 
 
@@ -150,7 +151,8 @@ class Grader:
 def _same_value(span: Span, rule: Rule, prompt: str, target: Mathematics, tolerance: float) -> bool:
     functions = Functions(Algebra())
     given, expected = (read_value(one.tokens, functions) for one in (span, target.span))
-    if isinstance(given, Ratio) and _is_unfinished(span, given, rule, prompt, target.span):
+    value = given.value if isinstance(given, Named) else given
+    if isinstance(value, Ratio) and _is_unfinished(span, value, rule, prompt, target.span):
         raise Unparseable
     margin = Rational(*Fraction(str(float(tolerance))).as_integer_ratio())
     listed = isinstance(given, Unordered) or (isinstance(given, Ordered) and given.brackets == ":")
@@ -168,11 +170,10 @@ def _same_value(span: Span, rule: Rule, prompt: str, target: Mathematics, tolera
 
 def _is_unfinished(span: Span, value: Ratio, rule: Rule, prompt: str, expected: Span) -> bool:
     """Whether this is the question's own formula, or an unmarked calculation with no result."""
-    formula, wanted = (re.split("[=≈]", one.text)[-1].strip() for one in (span, expected))
+    formula, wanted = (re.sub(r".*[=≈] *(?=.*\d)", "", one.text) for one in (span, expected))
     operation = _OPERATION.search(formula)
-    power = "^" in formula and "10^" not in formula
     quotient = value.top.is_Integer and re.search("/|frac", formula)
-    is_calculation = value.rational is not None and bool(operation or power or quotient)
+    is_calculation = value.rational is not None and bool(operation or quotient)
     formula, wanted, prompt = (re.sub(r"[\s{}]", "", text) for text in (formula, wanted, prompt))
     if formula == wanted:
         return False

@@ -13,7 +13,7 @@ _TAG = re.compile(
     r"<\|channel\|?>\w++|assistantfinal|\[/?[A-Z_]{4,30}\]"
     r"|(?<!<)[<◁][|\uff5c]?/?[A-Za-z][\w:▁-]{2,30}+(?: \w++=[^<>]{1,80}+)?[|\uff5c]?[>▷]"
 )
-_CLOSING_TAG = re.compile(r"(?i)/|\bend|\Bfinal$|>final$|^<(?!.(?:begin|start|think))\S+\W>$")
+_CLOSING_TAG = re.compile(r"(?i)/|\bend|_end\b|.final$|^<(?!.(?:begin|start|th|reas))\S+\W>$")
 _REASONING_TAG = re.compile(
     r"(?i)think|thought|reason|scratch|analy|reflect|channel|assistantfinal"
 )
@@ -55,7 +55,7 @@ def readings_of(reply: str, prompt: str, pick: Pick) -> list[str]:
 def _ends_in_reasoning(prompt: str) -> bool:
     """Whether the model's turn has an open block. "Use <think> tags" only mentions one."""
     turn = re.split(r"(?i)assistant(?=\W{0,2}[:\n>])|\[/INST\]|>model\n", prompt)[-1]
-    turn = re.sub(r"(?:[a-z] |[`'\"(])<\w+>(?=\W{1,3}\w)", "", turn)
+    turn = re.sub(r"(?:[a-z] |[`'\"(])<\w+>(?=[^\w\n]{1,3}\w)", "", turn)
     tags = [tag for tag in _TAG.findall(turn) if _REASONING_TAG.search(tag)]
     return bool(tags) and not _CLOSING_TAG.search(tags[-1])
 

@@ -37,9 +37,10 @@ MARKER = re.compile(
 # A sentence with one of these words refuses to answer, or does not commit to its answer.
 HEDGE = re.compile(
     r"(?i)\b(?:sorry|maybe|perhaps|possibly|might|(?:may|could) be|unsure|uncertain|unable|doubt"
-    r"|impossible|not (?:sure|certain)|no idea|(?:i|we)(?:.m|.re| [a-z]+)?(?: ?not|n['\u2019]t))\b"
+    r"|impossible|refuse|not (?:sure|certain)|no (?:idea|way|answer)|anything (?:but|except)"
+    r"|(?:i|we)(?:.m|.re| [a-z]+)?(?: ?not|n['\u2019]t))\b"
 )
-_SUPPOSES = re.compile(r"(?i)\b(?:whether|if|suppos(?:e|ing)|assum(?:e|ing)|check|verify)\b")
+_SUPPOSES = re.compile(r"(?i)\b(?:whether|if|suppos(?:e|ing)|assum(?:e|ing)|check|verify|wrong)\b")
 SENTENCE = re.compile(r"(?:[^.?!\n]|[.?!](?=[^\s]))++[.?!]?")
 _WORDS = re.compile(r"[a-z]{2} [a-z]{2}")
 _BULLETS = r"[-*•] [^\n]*+(?:\n\s*+[-*•] [^\n]*+)*+"

@@ -184,7 +184,7 @@ def _tabulate(
         {name: ("group", [group[name] for group in counts]) for name in counts[0]},
         {"group": np.array(list(groups), dtype=object), "prompt": np.arange(len(tasks))},
     )
-    columns = {
+    columns: dict[str, Sequence[object]] = {
         "text": prompts,
         "prompt_group": [task.group for task in tasks],
         "expected": [task.answer for task in tasks],
