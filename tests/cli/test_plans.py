@@ -40,7 +40,7 @@ def stage_flops(printed):
 
 @pytest.mark.parametrize(("kind", "name"), BUNDLED)
 def test_every_bundled_config_fits_h100s_and_128_gb(command, kind, name):
-    flags = {"paper": ["--model", "EleutherAI/gpt-j-6b"], "llama-3-70b": ["--mesh", "model=4"]}
+    flags = {"paper": ["--model", "embedded"], "llama-3-70b": ["--mesh", "model=4"]}
     status, said, err = command(kind, name, *flags.get(name, []), "--dry-run", "--device", "h100")
     assert status == 0, err
     assert said.endswith("It fits.\n") and facts(said)["Host memory"].endswith("of 128 GB")
@@ -62,8 +62,9 @@ def test_a_plan_that_does_not_fit_says_what_would(command):
     assert "would fit with --dtype mixed or with --mesh data=1,model=2 (2 devices)" in err
     assert command(*plan, "--device", "v6e", "--dtype", "mixed").status == 0
     assert command(*plan, "--device", "v6e", "--mesh", "model=2").status == 0
-    status, _, err = command(*plan, "--device", "h100", "--host-memory", "1GB")
-    assert status == 2 and "the host has 1 GB" in err and "No dtype or mesh would" in err
+    small_host = ["--dry-run", "--device", "h100", "--host-memory", "100MB"]
+    status, _, err = command("sweep", "embedded", *small_host)
+    assert status == 2 and "the host has 100 MB" in err and "No dtype or mesh would" in err
 
 
 def test_a_plan_splits_llama_3_70b_over_devices_that_are_not_here(command):
@@ -84,7 +85,7 @@ def test_attribution_is_planned_as_attribution(command, heads_config):
 )
 def test_a_real_run_that_does_not_fit_reads_no_weight(refused, monkeypatch, words):
     monkeypatch.setattr("jaxinterp.loading.sources.fetch", None)
-    with devices.planning_for(devices.Device("small card", 10**6)):
+    with devices.planning_for(devices.Device("small card", 10**3)):
         message = refused(*words.split())
     assert "does not fit. In float32 the weights take" in message and "small card" in message
 
