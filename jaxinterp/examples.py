@@ -70,7 +70,8 @@ def top_examples(
         raise InputError("The texts have no tokens. Give some: an iterator can be read only once.")
     if ranking.not_finite:
         warnings.warn(
-            f"{ranking.not_finite:,} of the selected values are not finite, and are left out.",
+            f"{ranking.not_finite:,} of the selected values are not finite. Infinite ones are "
+            "ranked, and NaN is left out.",
             stacklevel=2,
         )
     return ranking.dataset(coder)
@@ -225,12 +226,11 @@ def _best(
     prompts, slots = real.shape
     counted = jnp.broadcast_to(selected, values.shape).reshape(prompts, slots, -1) & real[..., None]
     values = values.reshape(counted.shape).astype(jnp.float32)
-    finite = jnp.isfinite(values)
     scores = jnp.where(values == 0, 0, sign * values)  # top_k would put -0 after 0
-    scores = jnp.where(counted & finite, scores, -jnp.inf).reshape(prompts * slots, -1)
+    scores = jnp.where(counted & ~jnp.isnan(values), scores, -jnp.inf).reshape(prompts * slots, -1)
     score, token = jax.lax.top_k(scores.T, min(k, prompts * slots))
     row, slot = token // slots, token % slots
     unit = jnp.arange(len(score))[:, None, None]
     around = values[row[..., None], (slot[..., None] + offsets).clip(0, slots - 1), unit]
-    found = _Candidates(score, row, slot, around, (counted & ~finite).sum())
+    found = _Candidates(score, row, slot, around, (counted & ~jnp.isfinite(values)).sum())
     return jax.tree.map(partial(replicate, mesh), found)

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import jax
@@ -100,6 +101,19 @@ def test_values_that_are_not_finite_are_reported():
     assert (top.prompt == -1).all()
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_value_that_overflowed_is_the_most_extreme(sign):
+    model = tiny.load("llama")
+    table = np.array(model.network.outer["embed"])
+    table[6, 3] = sign * np.inf
+    outer = model.network.outer | {"embed": jax.device_put(table)}
+    overflowed = ji.Model(dataclasses.replace(model.network, outer=outer))
+    with pytest.warns(UserWarning, match="1 of the selected values"):
+        top = ji.top_examples(overflowed, [[4], [5, 6, 7]], ji.at("embed"), k=6, largest=sign > 0)
+    best = top.sel(embed=3, rank=0)
+    assert (best.value, best.prompt, best.position) == (sign * np.inf, 1, 1)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -122,6 +136,7 @@ def test_bad_input_is_refused(changes, message):
         ji.top_examples(tiny.load("llama"), **{"texts": TEXTS, "where": "mlp_post"} | changes)
 
 
+@pytest.mark.slow
 def test_the_recipe_agrees_with_a_plain_loop():
     made = {}
     exec(blocks(ROOT / "docs" / "neurons.md")[0], made)
