@@ -21,8 +21,9 @@ def gradients_of_each_kind(**options):
         return ji.score(model, BASE[:3], ji.add(LAST, vector), metric=metric).sum()
 
     at_site = model.grad(BASE[:3], LAST, edit, metric=metric).unwrap("prompt", "embed")
-    given = {"source": SOURCE[:4], "answers": [3, 4, 5, 6], "held_out": [3], "steps": 2}
-    found = learn.subspace(model, BASE[:4], LAST, **given).directions.unwrap("direction", "embed")
+    # Three prompts train and three are held out, so that every pass has the shapes of those above.
+    given = {"source": SOURCE[:6], "answers": [3, 4, 5, 6, 7, 8], "held_out": [3, 4, 5], "steps": 2}
+    found = learn.subspace(model, BASE[:6], LAST, **given).directions.unwrap("direction", "embed")
     return np.vstack([jax.grad(total)(np.zeros(32, np.float32)), at_site, found])
 
 

@@ -84,11 +84,16 @@ def watching(before_call):
             setattr(module, name, function)
 
 
-def flops_per_device(tool, model):
-    """A tool's result, and XLA's count of the work in the programs that one device ran."""
+def flops_per_device(tool, model, check=None):
+    """A tool's result, and XLA's count of the work in the programs that one device ran.
+
+    `check` sees each call first, and may raise in its place.
+    """
     counts, known = [], {}
 
     def count(function, arguments, options):
+        if check is not None:
+            check(function, arguments, options)
         leaves, structure = jax.tree.flatten((arguments, options))
         key = function, structure, str([np.shape(leaf) for leaf in leaves])
         if key not in known:
@@ -102,8 +107,8 @@ def flops_per_device(tool, model):
 
 def on_eight_devices(folder):
     model = ji.load(tiny.folder("llama"), mesh={"data": 8})
-    found = {tool: flops_per_device(tool, model) for tool in TOOLS}
-    Path(folder, "found").write_bytes(pickle.dumps(found))
+    results = {tool: flops_per_device(tool, model) for tool in TOOLS}
+    Path(folder, "results").write_bytes(pickle.dumps(results))
 
 
 def real_out_of_memory(folder):

@@ -1,6 +1,6 @@
 """Every tool shares its prompts out over a mesh, and survives running out of memory."""
 
-import functools
+import contextlib
 import pickle
 import sys
 
@@ -11,11 +11,6 @@ import scale_jobs
 import tiny
 
 import jaxinterp as ji
-
-
-@functools.cache
-def on_one_device(tool):
-    return scale_jobs.flops_per_device(tool, tiny.load("llama"))
 
 
 @pytest.fixture(scope="module")
@@ -29,16 +24,12 @@ def out_of_memory(tmp_path_factory):
     return error
 
 
-def test_100_prompts_are_shared_out_over_8_devices(tmp_path):
-    process = jobs.start(scale_jobs.on_eight_devices, tmp_path, devices=8)
-    alone = {tool: on_one_device(tool) for tool in scale_jobs.TOOLS}
-    assert jobs.wait(process) == [0]
-    found = pickle.loads((tmp_path / "found").read_bytes())
-    for tool, (values, _) in found.items():
-        np.testing.assert_allclose(values, alone[tool][0], atol=1e-4, rtol=1e-4, err_msg=tool)
-    # An even share is 13 of 100.
-    shares = {tool: flops / alone[tool][1] for tool, (_, flops) in found.items()}
-    assert {tool: share for tool, share in shares.items() if share > 0.25} == {}
+@pytest.fixture(scope="module")
+def on_eight_devices(tmp_path_factory):
+    """Each tool's values, and the FLOPs of one of the devices."""
+    folder = tmp_path_factory.mktemp("devices")
+    assert jobs.wait(jobs.start(scale_jobs.on_eight_devices, folder, devices=8)) == [0]
+    return pickle.loads((folder / "results").read_bytes())
 
 
 def failing_above(prompts, error):
@@ -51,15 +42,19 @@ def failing_above(prompts, error):
     return check
 
 
-@pytest.mark.parametrize("tool", scale_jobs.RETRIED)
-def test_running_out_of_memory_is_survived(tool, out_of_memory):
-    expected, _ = on_one_device(tool)
-    with (
-        scale_jobs.watching(failing_above(100, out_of_memory)),
-        pytest.warns(UserWarning, match="Out of memory"),
-    ):
-        found = scale_jobs.TOOLS[tool](tiny.load("llama"))
-    np.testing.assert_allclose(found, expected, atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("tool", scale_jobs.TOOLS)
+def test_one_device_that_runs_out_of_memory_agrees_with_eight_that_share_the_work(
+    tool, out_of_memory, on_eight_devices
+):
+    with contextlib.ExitStack() as stack:
+        check = None
+        if tool in scale_jobs.RETRIED:
+            check = failing_above(100, out_of_memory)
+            stack.enter_context(pytest.warns(UserWarning, match="Out of memory"))
+        values, flops = scale_jobs.flops_per_device(tool, tiny.load("llama"), check)
+    shared_values, shared_flops = on_eight_devices[tool]
+    np.testing.assert_allclose(values, shared_values, atol=1e-4, rtol=1e-4)
+    assert shared_flops / flops <= 0.25  # an even share is 13 of 100
 
 
 def test_a_step_that_can_shrink_no_further_is_explained(out_of_memory):

@@ -3,15 +3,12 @@ import numpy as np
 import pytest
 import tiny
 import xarray as xr
+from plain import Plain
 
 import jaxinterp as ji
 from jaxinterp.engine.labelled import as_recording
 
 PROMPTS = [[5, 9, 2, 77, 31, 8], [60, 3, 8]]
-
-
-def alone(model, row, name):
-    return np.asarray(model.run_with_cache([PROMPTS[row]], name)[1][name][0])
 
 
 def test_indices_are_the_models_and_padding_is_nan():
@@ -21,7 +18,7 @@ def test_indices_are_the_models_and_padding_is_nan():
     assert found.dims == ("layer", "prompt", "position", "neuron")
     assert found.position.values.tolist() == [-6, -5, -4, -3, -2, -1]
     assert found.token.values[1].tolist() == ["", "", "", "60", "3", "8"]
-    expected = alone(model, 1, "blocks.2.mlp.hook_post")[:, 47]
+    expected = Plain(model).cache(PROMPTS[1])["mlp_post", 2][:, 47]
     np.testing.assert_allclose(
         found.sel(layer=2, neuron=47, prompt=1), [*[np.nan] * 3, *expected], atol=1e-5
     )

@@ -59,16 +59,17 @@ def planted_subspace():
     return found, recording(values[-16:]), answers[-16:]
 
 
-@functools.cache
-def planted_mask():
-    """Only three heads write anything."""
+def three_heads():
+    """A model in which only the heads 0.3, 1.0 and 2.2 write anything."""
     model, writes = tiny.load("gpt2"), np.zeros((3, 4), np.float32)
     writes[[0, 1, 2], [3, 0, 2]] = 1
-    model = model.with_weight("W_O", model.weight("W_O") * ji.named(writes, "layer", "head"))
-    edit, over = ji.zero(ji.at("z")), ("layer", "head")
-    return learn.mask(
-        model, BASE, edit, over=over, metric=ji.metrics.kl(), keep=True, steps=40, **SMALL
-    )
+    return model.with_weight("W_O", model.weight("W_O") * ji.named(writes, "layer", "head"))
+
+
+@functools.cache
+def planted_mask():
+    options = {"over": ("layer", "head"), "metric": ji.metrics.kl(), "keep": True, "steps": 40}
+    return learn.mask(three_heads(), BASE, ji.zero(ji.at("z")), **options, **SMALL)
 
 
 def test_a_planted_direction_is_found_and_its_controls_fail():
@@ -108,7 +109,8 @@ def first_gradients(run):
 
 
 def test_a_step_follows_the_gradient_of_score_however_it_is_chunked():
-    model, where = tiny.load("gpt2"), ji.at("z", layer=[1, 2], position=-1)
+    # With no position, the patch also reaches the first token of each longer answer.
+    model, where = tiny.load("gpt2"), ji.at("z", layer=[1, 2])
     base, source, answers = BASE[:6], SOURCE[:6], ANSWERS[:6]
     given = {"source": source, "answers": answers, "rank": 2, "held_out": [5], "memory": 1}
     seen = first_gradients(functools.partial(learn.subspace, model, base, where, **given))
@@ -266,17 +268,9 @@ def test_a_mask_finds_the_one_feature_that_is_decoded():
 
 
 def test_a_kept_cell_is_whole_where_it_overlaps_an_edited_one():
-    model = ji.load("embedded")
-    pairs = [(a, b) for a in range(10, 50, 9) for b in range(10, 50, 11)]
-    sums = [f"{a}+{b}=" for a, b in pairs]
-    metric = ji.metrics.log_prob([str(a + b) for a, b in pairs])
-
-    def neurons(*ends):
-        return ji.at("mlp_post", layer=3, neuron=range(*ends))
-
-    cells = {"first": neurons(200), "last": neurons(196, 256)}
-    options = {"over": {"k": cells}, "metric": metric, "keep": True, "penalty": 0.3, "steps": 20}
-    found = ji.learn.mask(model, sums, ji.zero(neurons(256)), **options)
+    # Both hold the head 1.0, and only the first holds 0.3, so the last is not worth keeping.
+    cells = {"first": ji.at("z", layer=[0, 1], head=[0, 3]), "last": ji.at("z", layer=1)}
+    options = {"over": {"k": cells}, "metric": ji.metrics.kl(), "keep": True, "penalty": 0.1}
+    found = learn.mask(three_heads(), BASE, ji.zero(ji.at("z")), steps=20, **options, **SMALL)
     assert found.cells == [{"k": "first"}]
-    expected = ji.measure(model, sums, ji.zero(neurons(200, 256)), metric=metric)
-    assert found.score == pytest.approx(float(expected[found.scores["prompt"]].mean()), abs=1e-4)
+    assert abs(found.score) < 1e-5 and found.controls["whole"] > 100 * 1e-5

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tiny
+from plain import Plain
 
 import jaxinterp as ji
 
@@ -15,15 +16,18 @@ def centre(logits):
 
 
 def last_logits(model):
-    return model.run_with_hooks(PROMPTS)[:, -1]
+    return np.array([Plain(model).logits(prompt)[-1] for prompt in PROMPTS])
+
+
+def last_values(model, site, layer):
+    return np.array([Plain(model).cache(prompt)[site, layer][-1] for prompt in PROMPTS])
 
 
 @pytest.mark.parametrize("family", WIRINGS)
 def test_the_last_stream_gives_the_models_logits(family, monkeypatch):
     model = tiny.load(family)
-    logits, cache = model.run_with_cache(PROMPTS)
-    streams = np.stack([cache["resid_post", layer][:, -1] for layer in range(3)])
-    stream, logits = ji.named(streams, "layer", "prompt", "embed"), logits[:, -1]
+    streams = np.float32([last_values(model, "resid_post", layer) for layer in range(3)])
+    stream, logits = ji.named(streams, "layer", "prompt", "embed"), last_logits(model)
     raw = ji.lens.residual(model, stream, centred=False)
     np.testing.assert_allclose(raw.isel(layer=-1), logits, atol=1e-4)
     some = ji.lens.residual(model, stream, tokens=[9, 4]).isel(layer=-1)
@@ -41,17 +45,16 @@ def test_a_dominant_neuron_moves_the_logits_along_its_lens(family):
     model = tiny.load(family)
 
     def logits(activation):
-        def only(value, hook):
-            value[:] = 0
-            if hook.name.endswith("post"):
-                value[..., 11] = activation
+        def only(site, layer, value):
+            if (site, layer) == ("mlp_post", 2):
+                return activation * (np.arange(48) == 11) * np.ones_like(value)
+            return 0 * value if layer == 2 and site in ("resid_pre", "attn_out") else value
 
-        names = ["blocks.2.hook_resid_pre", "blocks.2.hook_attn_out", "blocks.2.mlp.hook_post"]
-        found = model.run_with_hooks(PROMPTS, fwd_hooks=[(name, only) for name in names])[0, -1]
+        found = Plain(model).logits(PROMPTS[0], only)[-1]
         cap = model.spec.logit_cap  # which a neuron's lens leaves out
         return found if cap is None else cap * np.arctanh(found / cap)
 
-    moved = centre(np.asarray(logits(1e6) - logits(-1e6)))
+    moved = centre(logits(1e6) - logits(-1e6))
     lens = ji.lens.neurons(model, 2, [3, 11]).sel(neuron=11).values
     np.testing.assert_allclose(
         lens / np.linalg.norm(lens), moved / np.linalg.norm(moved), atol=1e-4
@@ -91,12 +94,10 @@ def test_under_a_cap_the_other_parts_sum_to_the_logit_before_it():
 
 def test_each_head_and_neuron_gets_its_own_share():
     model = tiny.load("gpt2")
-    _, cache = model.run_with_cache(PROMPTS, names_filter=lambda name: name.startswith("blocks"))
-    outer, final = model.network.outer, np.asarray(cache["blocks.2.hook_resid_post"])[:, -1]
+    outer, final = model.network.outer, last_values(model, "resid_post", 2)
     columns = np.asarray(outer["embed"])[ANSWERS] - np.asarray(outer["embed"])[DISTRACTORS]
     gain = np.asarray(outer["final_norm"]) / np.sqrt(final.var(-1, keepdims=True) + 1e-5)
-    heads = np.asarray(cache["blocks.1.attn.hook_result"])[:, -1]
-    post = np.asarray(cache["blocks.1.mlp.hook_post"])[:, -1]
+    heads, post = last_values(model, "head_out", 1), last_values(model, "mlp_post", 1)
     neurons = post[..., None] * np.asarray(model.network.blocks[1]["down"])
     parts = ji.lens.direct_attribution(model, PROMPTS, ANSWERS, DISTRACTORS, by_neuron=True)
     for found, outputs in [(parts.heads, heads), (parts.neurons, neurons)]:

@@ -97,7 +97,7 @@ def test_generation_equals_a_whole_pass_for_each_token(family):
     edits = [
         ji.add(ji.at("resid_pre", layer=1), vector),
         ji.zero(ji.at("attn_out", layer=0, position=-1)),
-        ji.patch(ji.at("mlp_out", layer=1), source=sources),
+        ji.patch(ji.at("mlp_out", layer=1, position="prompt"), source=sources),
     ]
     found = model.generate(PROMPTS, edits, max_tokens=5)
     for prompt, source, continuation in zip(PROMPTS, sources, found, strict=True):
@@ -115,6 +115,24 @@ def test_generation_equals_a_whole_pass_for_each_token(family):
         for _ in range(5):
             tokens.append(int(Plain(model).logits(tokens, hook)[-1].argmax()))
         assert continuation == tokens[len(prompt) :]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_hooks_read_and_edit_a_padded_batch_in_every_family(family):
+    model, prompts = tiny.load(family), [[5, 9, 2, 77, 31, 8], [60, 3, 14]]
+    name, seen = "blocks.1.mlp.hook_post", []
+
+    def double(value, hook):
+        seen.append(value.copy())
+        return 2 * value
+
+    def plain_double(site, layer, value):
+        return 2 * value if (site, layer) == ("mlp_post", 1) else value
+
+    hooked = model.run_with_hooks(prompts, fwd_hooks=[(name, double)])
+    for row, prompt in enumerate(prompts):
+        close(seen[0][row, -len(prompt) :], Plain(model).cache(prompt)["mlp_post", 1])
+        close(hooked[row, -len(prompt) :], Plain(model).logits(prompt, plain_double))
 
 
 def test_edits_work_under_the_users_jit_vmap_and_grad(model):

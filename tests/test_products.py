@@ -1,11 +1,10 @@
 """The products of mixed precision against float64, with the forms that a CPU never picks."""
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from plain import Plain
 from scipy.special import log_softmax
 
 import jaxinterp as ji
@@ -87,22 +86,27 @@ def test_a_tpu_stores_the_change_that_it_multiplies():
 
 # Each has a shape of its own, so that no code traced for another platform is found in a cache.
 @pytest.mark.parametrize(("platform", "width"), [("cuda", 24), ("tpu", 40)])
-def test_a_sweep_in_an_accelerators_forms_gives_what_float32_gives(platform, width, monkeypatch):
+def test_a_sweep_in_an_accelerators_forms_gives_what_float64_gives(platform, width, monkeypatch):
     sizes = {"hidden_size": width, "intermediate_size": 20, "num_attention_heads": 2}
     config = {"model_type": "llama", "vocab_size": 2100, "num_hidden_layers": 2, **sizes}
     model = ji.Model(random_network(make_spec(config), dtype="mixed"))
-    base, answers = [[1, 2, 3], [4, 5, 6]], [[7, 2099], [8, 9]]
-    edit = ji.patch(ji.at("z", position=-1), source=[[9, 8, 7], [6, 5, 4]])
+    base, source, answers = [[1, 2, 3], [4, 5, 6]], [[9, 8, 7], [6, 5, 4]], [[7, 2099], [8, 9]]
+    plain = Plain(model)
 
-    def effects(model):
-        metric = ji.metrics.log_prob(answers)
-        result = ji.sweep(model, base, edit, over=("layer", "head"), metric=metric)
-        return wide(result - result.baseline)
+    def log_prob(row, patched_layer=None, head=None):
+        def hook(site, layer, value):
+            if (site, layer) == ("z", patched_layer):
+                value[2, head] = plain.cache(source[row])["z", layer][2, head]
+            return value
 
-    widened = jax.tree.map(lambda weight: weight.astype("float32"), model.network)
-    exact = effects(ji.Model(replace(widened, mixed=False)))
+        logits = plain.logits(base[row] + answers[row][:1], hook)[2:]
+        return log_softmax(logits, -1)[[0, 1], answers[row]].sum()
+
+    exact = [log_prob(row, layer, head) - log_prob(row) for layer, head, row in np.ndindex(2, 2, 2)]
     pretend(monkeypatch, platform)
-    assert error(effects(model), exact) < 0.02
+    edit, metric = ji.patch(ji.at("z", position=-1), source=source), ji.metrics.log_prob(answers)
+    result = ji.sweep(model, base, edit, over=("layer", "head"), metric=metric)
+    assert error(result - result.baseline, np.reshape(exact, (2, 2, 2))) < 0.02
 
 
 @pytest.mark.parametrize("offset", [0, 40, -40, 200, -200])

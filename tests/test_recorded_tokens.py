@@ -44,7 +44,8 @@ def test_the_lens_names_no_token_at_padding(model):
     np.testing.assert_array_equal(top.token.values == "", padded)
 
 
-def test_a_labelled_recording_is_not_patched_in_as_a_plain_array(model):
-    recorded = model.record(TEXTS, neuron(), labelled=True)
-    with pytest.raises(ji.InputError, match="without labelled=True"):
-        model.run(TEXTS, ji.patch(neuron(), recorded))
+def test_a_labelled_recording_is_patched_in_as_its_prompts_are(model):
+    sources = ["13+71=", "13+"]
+    recorded = model.record(sources, neuron(), labelled=True)
+    patched = model.record(TEXTS, neuron(), ji.patch(neuron(), recorded), labelled=True)
+    np.testing.assert_array_equal(patched, recorded)

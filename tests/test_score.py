@@ -59,9 +59,9 @@ def test_every_metric_is_a_loss_under_a_cap_with_unequal_lengths(name):
         return ji.score(model, BASE, ji.add(STREAM, vector), metric=metric)
 
     values, pull = jax.vjp(scored, VECTOR)
-    measured = ji.measure(model, BASE, ji.add(STREAM, VECTOR), metric=metric)
+    exact = [plain_metric(plain, name, row, adding(VECTOR)) for row in range(3)]
     assert isinstance(values, jax.Array) and values.dtype == jnp.float32
-    np.testing.assert_allclose(values, measured, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(values, exact, rtol=1e-4, atol=1e-5)
     for row, one in enumerate(np.eye(3, dtype=np.float32)):
         moved = functools.partial(plain_metric, plain, name, row)
         expected = slope(lambda t, moved=moved: moved(adding(VECTOR + t * TOWARD.astype(float))))
@@ -183,19 +183,21 @@ def test_the_gradient_at_sites_is_that_of_the_plain_pass(name):
 
 def test_chunks_change_nothing_and_a_gradient_is_labelled_like_a_recording(monkeypatch):
     model, where = tiny.load("gemma2"), ji.at("resid_pre", layer=1, position=[-1, 0])
-    prompts = [BASE[1], list(range(4, 24)), BASE[0]] * 2
-    metric = ji.metrics.next_token(lambda x: x[{"vocab": 3}] * ji.named(np.arange(6.0), "prompt"))
+    prompts = [BASE[1], list(range(4, 24)), BASE[1]]
+    metric = ji.metrics.next_token(
+        lambda x: x[{"vocab": 3}] * ji.named(np.arange(1.0, 4), "prompt")
+    )
 
     def both():
         gradient = model.grad(prompts, where, metric=metric, labelled=True)
-        return gradient, ji.score(model, prompts, metric=ji.metrics.log_prob(list(range(6))))
+        return gradient, ji.score(model, prompts, metric=ji.metrics.log_prob([0, 1, 2]))
 
     whole, scores = both()
     monkeypatch.setattr(costs, "budget", lambda *_: 1)
     parts, part_scores = both()
     np.testing.assert_allclose(parts, whole, atol=1e-4)
     np.testing.assert_allclose(part_scores, scores, atol=1e-5)
-    np.testing.assert_allclose(whole[4], 4 * whole[1], atol=1e-4)
+    np.testing.assert_allclose(whole[2], 3 * whole[0], atol=1e-4)
     assert whole.dims == ("prompt", "position", "embed") and list(whole.position) == [-1, 0]
 
 

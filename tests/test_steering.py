@@ -1,53 +1,59 @@
 import numpy as np
 import pytest
 import tiny
+from plain import Plain
 
 import jaxinterp as ji
 
 PROMPTS = [[5, 9, 2, 77, 31, 8], [60, 3, 14]]
 SOURCES = [[1, 2, 3, 4, 5, 6], [7, 8, 9]]
-NAME = "blocks.1.hook_resid_pre"
 WHERE = ji.at("resid_pre", layer=1)
 VECTORS = np.random.default_rng(0).normal(size=(2, 32)).astype(np.float32)
 
 
-def hooked(model, prompts, fn):
-    return model.run_with_hooks(prompts, fwd_hooks=[(NAME, lambda x, hook: fn(x))])
+def stream(prompt):
+    return Plain(tiny.load("gpt2")).cache(prompt)["resid_pre", 1]
 
 
-def logits_of(model, *edits):
-    return model.run(PROMPTS, *edits).unwrap("prompt", "position", "vocab")
+def plain_logits(prompt, change):
+    def hook(site, layer, value):
+        return change(value) if (site, layer) == ("resid_pre", 1) else value
+
+    return Plain(tiny.load("gpt2")).logits(prompt, hook)
+
+
+def assert_edit_gives(edit, change):
+    """`change` takes a prompt's stream and its source's."""
+    logits = np.asarray(tiny.load("gpt2").run(PROMPTS, edit).unwrap("prompt", "position", "vocab"))
+    for row, (prompt, source) in enumerate(zip(PROMPTS, SOURCES, strict=True)):
+        expected = plain_logits(prompt, lambda x, source=source: change(x, stream(source)))
+        np.testing.assert_allclose(logits[row, -len(prompt) :], expected, atol=1e-4)
 
 
 def test_the_vector_is_the_difference_of_means():
     model, last = tiny.load("gpt2"), ji.at("resid_pre", layer=1, position=-1)
     vector = ji.steering_vector(model, last, toward=PROMPTS, away_from=SOURCES[:1])
-    toward, away = (model.run_with_cache(p, NAME)[1][NAME][:, -1] for p in (PROMPTS, SOURCES))
-    expected = toward.mean(0) - away[0]
+    expected = np.mean([stream(prompt)[-1] for prompt in PROMPTS], 0) - stream(SOURCES[0])[-1]
     np.testing.assert_allclose(vector.unwrap("embed"), expected, atol=1e-5)
-    steered = hooked(model, PROMPTS, lambda x: x + 2 * expected)
-    np.testing.assert_allclose(logits_of(model, ji.add(WHERE, 2 * vector)), steered, atol=1e-4)
+    assert_edit_gives(ji.add(WHERE, 2 * vector), lambda x, _: x + 2 * expected)
 
 
 def test_projecting_out_and_patching_within_a_skew_subspace():
-    model, directions = tiny.load("gpt2"), ji.named(VECTORS, "direction", "embed")
-    onto = np.linalg.pinv(VECTORS) @ VECTORS
-    removed = hooked(model, PROMPTS, lambda x: x - x @ onto)
-    np.testing.assert_allclose(
-        logits_of(model, ji.project_out(WHERE, directions)), removed, atol=1e-4
-    )
-    source = model.run_with_cache(SOURCES, NAME)[1][NAME]
-    patched = hooked(model, PROMPTS, lambda x: x + (source - x) @ onto)
+    directions, onto = ji.named(VECTORS, "direction", "embed"), np.linalg.pinv(VECTORS) @ VECTORS
+    assert_edit_gives(ji.project_out(WHERE, directions), lambda x, _: x - x @ onto)
     edit = ji.patch(WHERE, source=SOURCES, subspace=directions)
-    np.testing.assert_allclose(logits_of(model, edit), patched, atol=1e-4)
+    assert_edit_gives(edit, lambda x, source: x + (source - x) @ onto)
 
 
 def test_steering_reaches_every_generated_token():
     model, vector = tiny.load("gpt2"), VECTORS[0]
-    found = model.generate([p[:3] for p in PROMPTS], ji.add(WHERE, vector), max_tokens=4)
-    whole = [prompt[:3] + tokens[:-1] for prompt, tokens in zip(PROMPTS, found, strict=True)]
-    assert hooked(model, whole, lambda x: x + vector)[:, 2:].argmax(-1).tolist() == found
-    assert hooked(model, whole, lambda x: x)[:, 2:].argmax(-1).tolist() != found
+    replies = model.generate([p[:3] for p in PROMPTS], ji.add(WHERE, vector), max_tokens=4)
+    whole = [prompt[:3] + reply[:-1] for prompt, reply in zip(PROMPTS, replies, strict=True)]
+
+    def likeliest(change):
+        return [plain_logits(tokens, change)[2:].argmax(-1).tolist() for tokens in whole]
+
+    assert likeliest(lambda x: x + vector) == replies != likeliest(lambda x: x)
 
 
 def test_steered_samples_follow_the_seed_and_the_softmax():
@@ -59,7 +65,7 @@ def test_steered_samples_follow_the_seed_and_the_softmax():
 
     drawn = sample(0)
     assert (drawn == sample(0)).all() and (drawn != sample(1)).any()
-    weights = np.exp(hooked(model, PROMPTS, lambda x: x + vector)[1, -1] / 0.5)
+    weights = np.exp(plain_logits(PROMPTS[1], lambda x: x + vector)[-1] / 0.5)
     expected = 2000 * weights / weights.sum()
     assert (abs(np.bincount(drawn, minlength=101) - expected) < 4 * expected**0.5 + 2).all()
 

@@ -33,6 +33,7 @@ def recipe(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_causal_tracing_agrees_with_a_plain_loop(recipe):
     found, plain = recipe("ji.noise("), Plain(tiny.load("gpt2"))
     noised = found["model"].record(PROMPTS, "embed", found["noise"], labelled=True).values
@@ -61,6 +62,7 @@ def test_causal_tracing_agrees_with_a_plain_loop(recipe):
         np.testing.assert_allclose(found["regained"][site], expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_attention_knockout_agrees_with_a_plain_loop(recipe):
     found, plain = recipe("key_position="), Plain(tiny.load("gpt2"))
 

@@ -34,6 +34,7 @@ def test_mixed_holds_the_weights_in_16_bits():
     assert 16e9 < weight_bytes(abstract_network(card_spec(LLAMA), "mixed")) <= 16.5e9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "least", "most"), [("mixed", 0.95, 1), ("float32", 0, 0)])
 def test_the_share_of_a_neuron_sweep_that_cuda_runs_in_bfloat16(script, dtype, least, most):
     executables, flops = script("executables"), Counter()

@@ -10,7 +10,7 @@ import jaxinterp as ji
 
 PLOTS = {
     "heatmap": lambda: ji.plot.heatmap(xr.DataArray([1.0, -2.0], dims="layer")),
-    "attention": lambda: ji.plot.attention(tiny.load("gpt2"), [[5, 9, 2]], [(0, 1)]),
+    "attention": lambda: ji.plot.attention(tiny.load("gpt2"), [[5, 9, 2, 77]], [(0, 1)]),
     "circuit": lambda: ji.plot.circuit(
         tiny.load("gpt2"), ji.circuits.EdgeCircuit([("embed", "logits")])
     ),

@@ -11,6 +11,7 @@ import pytest
 import tiny
 import xarray as xr
 from matplotlib.colors import to_hex
+from plain import Plain
 
 import jaxinterp as ji
 
@@ -55,7 +56,7 @@ def model():
 
 
 def alone(model, prompt):
-    return model.run_with_cache(prompt)[1]["post", 1][0, :, 5].tolist()
+    return Plain(model).cache(model.tokenize(prompt)[0])["mlp_post", 1][:, 5].tolist()
 
 
 def test_text_pairs_each_token_with_its_value_from_any_kind_of_input(model):
@@ -109,13 +110,13 @@ def test_top_examples_are_boxed_in_their_context(model):
 
 def test_the_attention_view_holds_each_heads_pattern():
     model, prompt = tiny.load("gpt2"), [[5, 9, 2, 77]]
-    _, cache = model.run_with_cache(prompt)
+    cache = Plain(model).cache(prompt[0])
     every = list(np.ndindex(model.spec.layers, model.spec.heads))
     for heads in (None, [(2, 3), (0, 1)]):
         page = Page(ji.plot.explore_attention(model, prompt, heads))
         (attrs,) = [element.attrs for element in page.of("ji-attention")]
         stored = np.frombuffer(base64.b64decode(attrs["data-weights"]), "<u2").reshape(-1, 4, 4)
-        expected = [cache["pattern", layer][0, head] for layer, head in heads or every]
+        expected = [cache["pattern", layer][:, head] for layer, head in heads or every]
         np.testing.assert_allclose(stored / int(attrs["data-whole"]), expected, atol=2e-5)
         assert page.tokens() == ["5", "9", "2", "77"]
 
