@@ -3,8 +3,11 @@
 import contextlib
 import io
 from pathlib import Path
+from unittest import mock
 
-from jaxinterp import cli
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+
+from jaxinterp import cli, report
 
 SERIES = Path(__file__).parent / "arithmetic" / "digits"
 MODEL = str(SERIES / "step300")
@@ -29,9 +32,17 @@ evaluation = 12
 
 
 def command(*arguments):
-    """What `jaxinterp ARGUMENT...` prints, and its progress lines."""
+    """What `jaxinterp ARGUMENT...` prints, and its progress lines.
+
+    Figures are drawn small and are not laid out, which would take longer than all the rest of them.
+    """
     out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        mock.patch.object(report, "_DPI", 40),
+        mock.patch.object(ConstrainedLayoutEngine, "execute", lambda *_: None),
+    ):
         cli.app([str(argument) for argument in arguments], standalone_mode=False)
     return out.getvalue(), err.getvalue()
 

@@ -15,7 +15,7 @@ from jaxinterp.report import Picture, Section, Table, Verdict
 
 TOY = " The embedded model is a toy trained on these very problems, unlike the paper's models."
 RULE = (
-    "Each cell gives the measure, its 95% bootstrap interval and the highest bar. A claim is "
+    "Each cell gives the measure, its 95% interval and the highest bar. A claim is "
     "supported if the measure lies above every bar, not supported if it lies below one, and else "
     "inconclusive. Against a control, that is judged by the 95% interval of their difference."
 )

@@ -9,10 +9,10 @@ import xarray as xr
 from small_study import CONFIG, SERIES, command, files
 
 import jaxinterp as ji
-from jaxinterp.arithmetic import run_dynamics
+from jaxinterp.arithmetic import dynamics_report, run_dynamics
 
 
-def test_training_dynamics(tmp_path):
+def test_training_dynamics(tmp_path, monkeypatch):
     config, out = tmp_path / "small.toml", tmp_path / "out"
     config.write_text(CONFIG.replace('"tens", ', "") + "[dynamics]\n")
     for shard, wanted in (("1/2", ["500", "200", "500"]), ("0/2", ["0", "300"])):
@@ -40,6 +40,7 @@ def test_training_dynamics(tmp_path):
     stored = xr.load_dataset(out / "arrays" / "dynamics.zarr", engine="zarr")
     assert stored["step"].values.tolist() == [0, 200, 300, 500]
 
+    monkeypatch.setattr(dynamics_report, "write", lambda *_: None)  # drawn once already
     before = files(out)
     with pytest.raises(ji.InputError, match="seed was 0 and is now 1"):
         run_dynamics(config, model=str(SERIES), out=out, overrides={"seed": 1})

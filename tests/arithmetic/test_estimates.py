@@ -25,7 +25,7 @@ def test_what_could_not_be_measured_is_inconclusive_and_null():
 
 
 def decisive_share(cases, trials, controls):
-    """Of verdicts between accuracies that do not differ, on cases that differ in how hard they are."""
+    """Of the verdicts between equal accuracies, on cases that differ in how hard they are."""
     rng, decisive = np.random.default_rng(0), []
     for _ in range(300):
         ease = rng.uniform(0.2, 0.9, cases)
