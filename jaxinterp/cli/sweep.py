@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -143,6 +143,16 @@ def _stages(model: Model, config: SweepConfig, **arguments: Any) -> dict[str, Es
     return {"sweep": tools.sweep(model, **arguments)}
 
 
+def _inputs_digest(model: Model, config: SweepConfig) -> str:
+    """What tells one attribution from another. Checking or printing more cells does not."""
+    from jaxinterp.storage.identity import PORTABLE_WEIGHTS, digest, weights_identity
+
+    files = [config.prompts, *(edit.reference for edit in (config.edit, *config.background))]
+    contents = [file.read_bytes() for file in files if file]
+    weights = weights_identity(model.network)[PORTABLE_WEIGHTS]
+    return digest([repr(replace(config, exact=0, top=0)), contents, weights])
+
+
 def parse_shard(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
     if found is None or int(found[1]) >= int(found[2]):
@@ -200,13 +210,15 @@ def run(
     mesh = dry_run.check(planned, flags)
     loaded = ji.load(name, revision=settings.revision, dtype=settings.dtype, mesh=mesh)
     loaded = with_dictionaries(loaded, dictionaries)
+    if settings.method == "attribution":
+        inputs = _inputs_digest(loaded, settings)
+        sweep_output.check_replaceable(store, inputs)
     result = _compute(loaded, settings, **arguments(loaded), **options)
     if not writes:
         return
-    if settings.method == "attribution":
-        sweep_output.write_attribution(result, store)
     verb = str(settings.edit.kind)
     if settings.method == "attribution":
+        sweep_output.write_attribution(result, store, inputs)
         verb = f"{settings.rule} estimate of {verb}"
     title = f"{Path(name).resolve().name}: {verb} at {settings.edit.site}"
     sweep_output.present(result, out, title=title, top=settings.top)

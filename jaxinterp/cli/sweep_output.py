@@ -9,30 +9,31 @@ import xarray as xr
 
 from jaxinterp.cli.common import say, say_table
 from jaxinterp.errors import InputError
-from jaxinterp.files.output import replacing_folder, write_csv, write_figure
+from jaxinterp.files.output import replacing_files, replacing_folder, write_csv, write_figure
 from jaxinterp.plot import heatmap
 
 _ATTRIBUTION = {"format": "jaxinterp-attribution", "format_version": 1}
 
 
-def check_replaceable(store: Path) -> None:
-    """Attribution replaces an earlier attribution, and never the hours in an exact sweep."""
+def check_replaceable(store: Path, inputs: str | None = None) -> None:
+    """Attribution replaces only an attribution, and only one with the same digest of `inputs`."""
     if not store.exists() or (store.is_dir() and not any(store.iterdir())):
         return
     try:
         attrs = json.loads((store / ".zattrs").read_bytes())
         ours = all(attrs[key] == value for key, value in _ATTRIBUTION.items())
+        ours = ours and (inputs is None or attrs.get("inputs", inputs) == inputs)
     except (OSError, ValueError, KeyError, TypeError):
         ours = False
     if not ours:
         raise InputError(f"{store} holds other results, and is unchanged. Choose another --out.")
 
 
-def write_attribution(result: xr.DataArray, store: Path) -> None:
-    check_replaceable(store)
-    data = result.assign_attrs(_ATTRIBUTION).to_dataset(name="result").assign_attrs(_ATTRIBUTION)
+def write_attribution(result: xr.DataArray, store: Path, inputs: str) -> None:
+    check_replaceable(store, inputs)
+    data = result.assign_attrs(_ATTRIBUTION).to_dataset(name="result")
     with replacing_folder(store) as scratch:
-        data.to_zarr(scratch, zarr_format=2)
+        data.assign_attrs(_ATTRIBUTION, inputs=inputs).to_zarr(scratch, zarr_format=2)
 
 
 def cell_table(result: xr.DataArray) -> pd.DataFrame:
@@ -63,8 +64,9 @@ def present(result: xr.DataArray, out: Path, *, title: str, top: int) -> None:
         )
         return
     table = cell_table(result)
-    write_csv(table, out / "sweep.csv")
-    write_figure(heatmap(result, title=title), out / "sweep.png")
+    with replacing_files(out) as scratch:
+        write_csv(table, scratch / "sweep.csv")
+        write_figure(heatmap(result, title=title), scratch / "sweep.png")
 
     axes = [str(dim) for dim in result.dims if dim != "prompt"]
     baseline = np.mean(result["baseline"].values)

@@ -91,6 +91,8 @@ def test_attribution_marks_its_exact_cells_and_keeps_apart_from_a_sweep(
     assert (
         pd.read_csv(OUT / "sweep.csv")["exact"].tolist() == expected.exact.values.ravel().tolist()
     )
+    assert command("sweep", "c.toml").status == 0
+    assert "holds other results" in refused("sweep", heads_config(method="'attribution'"))
     assert "cannot be sharded" in refused("sweep", "c.toml", "--shard", "0/2")
     assert "holds other files" in refused("sweep", heads_config())
 
@@ -161,6 +163,18 @@ def test_ctrl_c_and_a_full_disk_end_without_a_traceback(
     assert ended.status == status and "Traceback" not in ended.err
     assert ("run the same sweep again" in ended.err) == (status == 2)
     assert stored().attrs["complete"] is False and not (OUT / "sweep.csv").exists()
+
+
+def test_a_heat_map_that_fails_leaves_the_earlier_table(command, heads_config, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    assert command("sweep", heads_config()).status == 0
+    table = (OUT / "sweep.csv").read_bytes() + b"0,0,0,0,0,0\n"
+    (OUT / "sweep.csv").write_bytes(table)
+    monkeypatch.setattr("jaxinterp.cli.sweep_output.write_figure", fail)
+    assert command("sweep", "c.toml").status == 2
+    assert (OUT / "sweep.csv").read_bytes() == table
 
 
 def test_a_nan_in_one_prompt_shows_in_its_cell():
