@@ -188,6 +188,11 @@ class Model(nnx.Module):
             Options(max_tokens, temperature, seed, stop, top_k, top_p),
             where,
         )
+        if broken := [row for row, continuation in enumerate(found) if not continuation.finite]:
+            raise InputError(
+                f"The logits after prompt {broken[0]} are not finite, so no token can be chosen. "
+                'Look for an edit that gives NaN or overflows, or load with dtype="float32".'
+            )
         texts = [continuation.output for continuation in found]
         if where is None:
             return texts

@@ -57,6 +57,7 @@ class Options:
 class Continuation(NamedTuple):
     output: str | list[int]
     cut_off: bool  # it ran out of tokens before it reached an end-of-text token or a stop string
+    finite: bool  # False if it broke off at logits that were NaN or infinite
 
 
 def continue_prompts(
@@ -80,7 +81,7 @@ def continue_prompts(
         if each.other is not None and any(map(each.reaches_following, each.sites)):
             raise no_values_for_following(each.edit)
     stages = {} if record is None else _stages_to_record(network, batch, record, max_tokens)
-    ends = {*end_ids, getattr(codec.tokenizer, "eos_token_id", None)}
+    ends = {*end_ids, getattr(codec.tokenizer, "eos_token_id", None), generation.NO_TOKEN}
 
     def finished(row: int, tokens: list[int]) -> bool:
         if tokens[-1] in ends:
@@ -96,7 +97,11 @@ def continue_prompts(
     kept = [tokens[:-1] if tokens[-1] in ends else tokens for tokens in found]
     cut = codec.before_stop if isinstance(prompts.items[0], str) else codec.ids_before_stop
     continuations = [
-        Continuation(cut(batch.ids(row), kept[row], stops), not finished(row, found[row]))
+        Continuation(
+            cut(batch.ids(row), kept[row], stops),
+            cut_off=not finished(row, found[row]),
+            finite=found[row][-1] != generation.NO_TOKEN,
+        )
         for row in range(len(batch))
     ]
     if record is None:

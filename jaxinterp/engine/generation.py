@@ -16,7 +16,6 @@ from jaxinterp.engine.forward import Edits, Pass
 from jaxinterp.engine.jobs import Chunk, Need, open_job
 from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.step import Taps, compiled, recorded
-from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import Batch
 from jaxinterp.nn.attention import KEYS_VALUES
 from jaxinterp.nn.context import Context, KeysValues, Stream
@@ -26,6 +25,7 @@ from jaxinterp.nn.sharding import replicate
 from jaxinterp.nn.transformer import forward
 
 Cache = dict[int, KeysValues]
+NO_TOKEN = -1  # stands where the logits were not finite, and must end its text
 
 
 class Cutoff(NamedTuple):
@@ -132,13 +132,7 @@ def _generate(decoder: _Decoder, chunk: Chunk, how: Decoding) -> list[list[int]]
         choice = _choose(unembedding, decoder.hidden, sampling if how.temperature else None)
         chosen, finite = jax.device_get(choice)
         for i in running:
-            if not finite[i]:
-                raise InputError(
-                    f"The logits of prompt {chunk.rows[i]} are not finite at generated token "
-                    f"{count}, so no token can be chosen. Look for an edit that gives NaN or "
-                    'overflows, or load the model with dtype="float32".'
-                )
-            results[i].append(int(chosen[i]))
+            results[i].append(int(chosen[i]) if finite[i] else NO_TOKEN)
         running = [i for i in running if not how.finished(int(chunk.rows[i]), results[i])]
         if not running or count == how.max_tokens - 1:
             break

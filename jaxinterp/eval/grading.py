@@ -24,7 +24,7 @@ from jaxinterp.eval.spelling import normalize
 from jaxinterp.eval.units import units_differ
 from jaxinterp.eval.values import Named, Ordered, Unordered, read_value
 
-Status = Literal["correct", "wrong", "unparseable", "timeout", "cut_off"]
+Status = Literal["correct", "wrong", "unparseable", "timeout", "cut_off", "not_finite"]
 
 # A label such as "**Day 3:**" does not open with its number, and "after **3** days" is a condition.
 _BOLD = re.compile(r"(?<![\w)}*])(?<![Aa]fter )\*\*(?![A-Za-z]{2})([^*\n]{1,200}+)(?<!:)\*\*(?!:)")

@@ -55,7 +55,9 @@ def evaluate(
     pick = pick or ("last" if is_chat else "first")
     max_tokens = token_limit(model, prompts, max_tokens)
 
-    def judge(row: int, output: str, cut_off: bool = False) -> Verdict:
+    def judge(row: int, output: str, cut_off: bool = False, finite: bool = True) -> Verdict:
+        if not finite:
+            return Verdict("not_finite")
         if grader is not None:
             return Verdict("cut_off") if cut_off else _as_verdict(grader(output, tasks[row].answer))
         built_in = Grader(read_expected(tasks[row].answer), pick, tolerance, texts[row])
@@ -68,8 +70,8 @@ def evaluate(
     if unsure and not is_chat and _room(model, prompts) >= max_tokens + _LOOKAHEAD:
         longer = _generated(model, prompts, edits, max_tokens + _LOOKAHEAD, stop)
         for row in unsure:
-            verdict, (text, cut_off) = judge(row, outputs[row][0]), longer[row]
-            if verdict == judge(row, text, cut_off and pick == "last"):
+            verdict, (text, cut_off, finite) = judge(row, outputs[row][0]), longer[row]
+            if verdict == judge(row, text, cut_off and pick == "last", finite):
                 verdicts[row] = verdict
     if cut := count_verdicts(verdicts)["n_cut_off"]:
         warnings.warn(
@@ -77,7 +79,7 @@ def evaluate(
             "neither correct nor wrong. Raise max_tokens, or end each output with a `stop` string.",
             stacklevel=2,
         )
-    return _tabulate(tasks, texts, [text for text, _ in outputs], verdicts)
+    return _tabulate(tasks, texts, [text for text, *_ in outputs], verdicts)
 
 
 def _check(tasks: list[Task], pick: Pick | None, tolerance: float, grader: object) -> None:
@@ -131,17 +133,17 @@ def _generated(
     edits: Sequence[Edit],
     max_tokens: int,
     stop: str | Sequence[str] | None,
-) -> list[tuple[str, bool]]:
-    """Each output, and whether it reached `max_tokens` without ending."""
+) -> list[tuple[str, bool, bool]]:
+    """Each output, whether it reached `max_tokens` unended, and whether its logits were finite."""
     from jaxinterp.engine.continuations import Options
     from jaxinterp.model import Model, continuations
 
     if not isinstance(model, Model):
         # Any object with `generate` can be evaluated, but it does not say why an output ended.
         outputs = model.generate(prompts, *edits, max_tokens=max_tokens, stop=stop)
-        return [(str(output), False) for output in outputs]
+        return [(str(output), False, True) for output in outputs]
     generated = continuations(model, prompts, edits, Options(max_tokens, stop=stop))
-    return [(str(one.output), one.cut_off) for one in generated]
+    return [(str(one.output), one.cut_off, one.finite) for one in generated]
 
 
 def _as_verdict(result: object) -> Verdict:

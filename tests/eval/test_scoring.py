@@ -197,7 +197,7 @@ def test_chat_gets_many_tokens_and_its_last_answer_is_graded(model, monkeypatch)
 
     def generated(model, prompts, edits, max_tokens, stop):
         asked.append(max_tokens)
-        return [("First add 10 and 30 to get 40. In all it is 46.", False), ("46. But", True)]
+        return [("The tens make 40. In all it is 46.", False, True), ("46.", True, True)]
 
     template = "{% for message in messages %}{{ message.content }}={% endfor %}"
     monkeypatch.setattr(model.tokenizer, "chat_template", template)
@@ -211,7 +211,8 @@ def test_chat_gets_many_tokens_and_its_last_answer_is_graded(model, monkeypatch)
 def test_logits_that_are_not_finite_give_no_token(model):
     tasks = [Task(f"{n}-{n}=", 0) for n in (10, 11, 12)]
     broken = ji.apply(ji.at("resid_post", layer=3), lambda x: x * jnp.nan)
-    with pytest.raises(ji.InputError, match="prompt 0 are not finite at generated token 0"):
+    with pytest.raises(ji.InputError, match="prompt 0 are not finite"):
         model.generate([task.prompt for task in tasks], broken, max_tokens=2)
-    with pytest.raises(ji.InputError, match="not finite"):
-        evaluate(model, tasks, broken, max_tokens=2)
+    result = evaluate(model, tasks, broken, max_tokens=2)
+    assert set(result["status"].values) == {"not_finite"}
+    assert (result["accuracy"].item(), result["n_not_finite"].item()) == (0, 3)
