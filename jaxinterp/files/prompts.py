@@ -65,7 +65,7 @@ def read_prompts(
     kind = _kind(rows[0].cell("prompt"))
     if kind == "messages" and not chat:
         raise rows[0].error("prompt is a list of messages, which this file cannot hold. Give text.")
-    values = {name: [_value(row, name, kind) for row in rows] for name in required}
+    values: dict[str, Any] = {name: [_value(row, name, kind) for row in rows] for name in required}
     if rows[0].delimiter:
         values |= {name: with_decimal_points(rows, name) for name in labels}
     base = _position_columns(rows, "prompt")
