@@ -160,7 +160,7 @@ def train(
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    say(f"Warning: {message}", file=sys.stderr)
+    say(f"Warning: {process.heal_cache(str(message))}", file=sys.stderr)
 
 
 def main() -> None:

@@ -1,8 +1,10 @@
 """Settings of the whole process, which the command line may change and the library may not."""
 
+import contextlib
 import ctypes
 import os
 import platform
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -42,6 +44,22 @@ def cache_compiled_code() -> Path | None:
     # A run is many short compiles, each under JAX's default threshold of a second.
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     return Path(folder) if folder else None
+
+
+def heal_cache(warning: str) -> str:
+    """If JAX warns of a cache entry, delete it where the cache is ours. Gives the text to show.
+
+    JAX never replaces an entry, so one that a failed write cut short would be damaged for ever.
+    """
+    entry = re.match(r"Error \w+ persistent compilation cache entry for '([\w.-]+)'", warning)
+    if entry is None:
+        return warning
+    if uses_own_cache():
+        with contextlib.suppress(OSError):
+            for file in _own_cache().glob(f"{entry[1]}-*"):
+                file.unlink()
+    folder = os.environ.get("JAX_COMPILATION_CACHE_DIR")
+    return f"{warning}\nNo result is affected. If it recurs, empty the compile cache {folder}."
 
 
 def uses_own_cache() -> bool:

@@ -4,6 +4,13 @@ import os
 import re
 import subprocess
 import sys
+import warnings
+
+import jax
+import pytest
+from jax.experimental.compilation_cache import compilation_cache
+
+from jaxinterp.cli import process
 
 HEAVY = {"jax", "flax", "numpy", "pandas", "xarray", "matplotlib", "sympy", "transformers"}
 
@@ -28,6 +35,43 @@ def test_a_mistake_is_one_line_and_status_2(tmp_path):
     ended = start("eval", tmp_path / "c.toml", XDG_CACHE_HOME=str(tmp_path))
     assert (ended.returncode, ended.stdout) == (2, "")
     assert re.fullmatch(r"Error: .*'modle'\. Did you mean 'model'\?\n", ended.stderr)
+
+
+@pytest.fixture
+def cache_in(tmp_path, monkeypatch):
+    """Moves JAX's compile cache to a folder below the user's cache."""
+    before = jax.config.jax_compilation_cache_dir
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def move(folder):
+        compilation_cache.reset_cache()
+        compilation_cache.set_cache_dir(folder)
+
+    def use(name):
+        monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / name))
+        move(str(tmp_path / name))
+        return tmp_path / name
+
+    yield use
+    move(before)
+
+
+@pytest.mark.parametrize(("name", "heals"), [("jaxinterp/compiled", True), ("chosen", False)])
+def test_a_cache_entry_that_was_cut_short_heals_or_its_folder_is_named(cache_in, name, heals):
+    def messages():
+        shown = []
+        with warnings.catch_warnings():
+            warnings.simplefilter("always")
+            warnings.showwarning = lambda text, *_: shown.append(process.heal_cache(str(text)))
+            assert jax.jit(lambda x: x + 1)(1) == 2
+        return shown
+
+    folder = cache_in(name)
+    assert not messages()
+    for entry in folder.iterdir():
+        entry.write_bytes(entry.read_bytes()[:20])
+    assert str(folder) in messages()[0]
+    assert bool(messages()) != heals
 
 
 def test_a_second_run_takes_all_its_compiled_code_from_disk(heads_config, tmp_path):
