@@ -115,7 +115,7 @@ def _prompts_to_check(problem: Problem, stored: Progress) -> np.ndarray | None:
     scorer = problem.scorer
     answer_lengths = np.count_nonzero(np.asarray(scorer.readout.weights), axis=(1, 2))
     order = np.lexsort((scorer.batch.lengths, answer_lengths))
-    order = order[stored.done.any(0)[order]]
+    order = order[np.asarray(stored.done.any(0))[order]]
     return order[np.linspace(0, len(order) - 1, min(CHECKED_PROMPTS, len(order))).astype(int)]
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 import tiny
 
 import jaxinterp as ji
@@ -124,7 +125,8 @@ def on_meshes(folder):
     for name, mesh in MESHES.items():
         model = ji.load(tiny.folder("llama"), mesh=mesh)
         block = model.network.blocks[0]
-        found[name] = everything(model)
+        # The test of two hosts runs everything on the other meshes.
+        found[name] = everything(model) if name == "2x2" else {"heads": heads(model).values}
         found[name]["shards"] = {k: w.addressable_shards[0].data.shape for k, w in block.items()}
     found["resumed"] = heads(tiny.load("llama"), store=f"{folder}/store", mesh=MESHES["2x2"])
     found["features"] = features(ji.load(tiny.folder("llama"), mesh=MESHES["2x2"]))
@@ -149,11 +151,14 @@ def on_host(folder, port, process_id):
     address = f"127.0.0.1:{port}"
     writes = join(distributed=False, coordinator=address, processes=2, process_id=process_id)
     # "data" spans the hosts in the first mesh, and "model" in the second.
-    found = everything(ji.load(tiny.folder("llama"), mesh=MESHES["2x2"]))
+    found = {"4x1": everything(ji.load(tiny.folder("llama"), mesh=MESHES["4x1"]))}
     model = ji.load(tiny.folder("llama"), mesh=MESHES["1x4"])
+    found["1x4"] = everything(model)
     found["fetched"] = fetching_tools(model)
     found["gpu"] = jax.config.values["jax_cuda_visible_devices"]
     found |= {"resumed": heads(model, store=f"{folder}/store"), "writes": writes}
+    with pytest.raises(ji.InputError, match="beyond rounding"):
+        heads(model, store=f"{folder}/stale")
     Path(folder, str(process_id)).write_bytes(pickle.dumps(found))
     jax.distributed.shutdown()
 

@@ -72,7 +72,7 @@ CLASSES = (
     Coverage("Settings", "held_out steps batch learning_rate l2 control keep_weights memory seed"),
     Coverage("Task", "prompts source metric answers distractors"),
     Coverage("Task", "prompt answer group"),
-    Coverage("Verdict", "status answer"),
+    Coverage("Verdict", "status answer", ignored="rule"),
     # The configs of a study
     Coverage("StudySettings", _STUDY, _LATER_STUDY),
     Coverage("DynamicsSettings", f"{_STUDY} dynamics", _LATER_STUDY),

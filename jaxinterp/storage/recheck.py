@@ -17,7 +17,7 @@ import numpy as np
 from jaxinterp.errors import InputError
 
 # The share by which a nudge moves a weight. It moves a result further than rounding does.
-NUDGES = {"float64": 2**-16, "float32": 2**-16, "mixed": 2**-9, "bfloat16": 2**-6}
+NUDGES = {"float64": 2**-16, "float32": 2**-16, "mixed": 2**-11, "bfloat16": 2**-7}
 NUDGED_RUNS = 8
 MARGIN = 2  # how many times the largest effect of a nudge still counts as rounding
 NEGLIGIBLE = 1e-5  # a relative difference that needs no nudged run

@@ -63,7 +63,7 @@ class Progress:
         """Keep each prompt's first baseline, and its first noise that is not NaN."""
         new = ~self.baseline_done[prompts]
         np.copyto(self.baseline[prompts], baseline, where=new)
-        np.copyto(self.noise[prompts], noise, where=new | np.isnan(self.noise[prompts]))
+        np.copyto(self.noise[prompts], noise, where=np.isnan(self.noise[prompts]))
         self.baseline_done[prompts] = True
 
 

@@ -156,7 +156,8 @@ def _cells_to_check(problem: Problem, stored: Progress) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         effects = np.abs(stored.values - stored.baseline).reshape(len(cells), -1)
     order = np.argsort(np.fmax.reduce(effects, 1), kind="stable")
-    order = order[(stored.done.reshape(len(cells), -1).any(1) & cells.live.any(1))[order]]
+    is_computed = np.asarray(stored.done.reshape(len(cells), -1).any(1) & cells.live.any(1))
+    order = order[is_computed[order]]
     labels = np.indices(cells.shape).reshape(-1, len(cells))[:, order]
     repeats = np.zeros(len(order))  # how many labels each cell shares with the chosen cells
     for turn in range(min(CHECKED_CELLS, len(order))):

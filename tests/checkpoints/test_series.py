@@ -14,14 +14,18 @@ import jax
 import numpy as np
 import pytest
 import tiny
+import tokenizers
 import xarray as xr
 from fake_hub import REPO
 from huggingface_hub import file_download
+from jobs import round_rotation_otherwise
 from marked_checkpoints import BASE, EMBED, PROMPTS, heads, marked, weights, write
+from transformers import PreTrainedTokenizerFast
 
 import jaxinterp as ji
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "series-v1.zip"
+BY_HEAD = xr.DataArray(np.ones((2, 3)), dims=("head", "prompt"))
 
 
 @pytest.fixture
@@ -206,6 +210,71 @@ def test_other_weights_with_the_same_sizes_and_times_are_no_copy(series, tmp_pat
         ji.checkpoints.run(other, marked, store=tmp_path / "store")
 
 
+@pytest.mark.parametrize("key", [None, "k"])
+def test_a_step_is_computed_again_when_its_adapters_base_changes(tmp_path, key):
+    base, step = write(tmp_path / "base", weights(1)), tmp_path / "run" / "checkpoint-500"
+    shutil.copytree(tiny.REFERENCES / "adapters" / "patterns", step)
+    config = step / "adapter_config.json"
+    named = json.loads(config.read_text()) | {"base_model_name_or_path": str(base)}
+    config.write_text(json.dumps(named))
+    assert ji.checkpoints.run(step.parent, marked, store=tmp_path / "store", key=key) == 1
+    write(base, weights(2))
+    assert ji.checkpoints.run(step.parent, marked, store=tmp_path / "store", key=key) == 2
+
+
+def test_steps_are_computed_again_when_the_runs_tokenizer_changes(series, tmp_path):
+    calls = []
+
+    def token(model):
+        calls.append(None)
+        return model.tokenize("a")[0][-1]
+
+    for number in (5, 5, 7):
+        words = tokenizers.models.WordLevel({"<unk>": 0, "a": number}, "<unk>")
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+        tokenizer.save_pretrained(series)
+        result = ji.checkpoints.run(series, token, store=tmp_path / "store", key="k")
+        assert result.values.tolist() == [number] * 3
+    assert len(calls) == 6
+
+
+def test_a_store_is_refused_once_a_file_that_the_function_reads_changes(series, tmp_path):
+    file, store = tmp_path / "factor.txt", tmp_path / "store"
+
+    def scaled(model):
+        return {"scaled": marked(model) * float(file.read_text()), "mark": marked(model)}
+
+    file.write_text("2")
+    ji.checkpoints.run(series, scaled, store=store, steps=[0, 512])
+    file.write_text("3")
+    with pytest.raises(ji.InputError, match="'scaled' differs beyond rounding, by up to 1"):
+        ji.checkpoints.run(series, scaled, store=store, steps=[1000])
+    assert xr.open_zarr(store / "result.zarr")["scaled"].values.tolist() == [0, 2]
+    file.write_text("2")
+    assert ji.checkpoints.run(series, scaled, store=store)["scaled"].values.tolist() == [0, 2, 4]
+
+
+def test_a_store_is_kept_if_nudged_weights_move_its_result_as_much(series, tmp_path):
+    file = tmp_path / "rounding.txt"
+
+    def sensitive(model):
+        gains = np.asarray(model.network.outer["final_norm"], float)
+        return (gains - BASE["model.norm.weight"]).sum() + float(file.read_text())
+
+    for rounding in ("0", "1e-6"):
+        file.write_text(rounding)
+        assert (ji.checkpoints.run(series, sensitive, store=tmp_path / "store") == 0).all()
+
+
+def test_a_folder_that_is_moved_to_another_processor_keeps_what_is_stored(series, tmp_path):
+    ji.checkpoints.run(series, marked, store=tmp_path / "store", key="k")
+    moved, calls = shutil.copytree(series, tmp_path / "moved"), []
+    for step in moved.iterdir():
+        round_rotation_otherwise(step)
+    result = ji.checkpoints.run(moved, counting(calls), store=tmp_path / "store", key="k")
+    assert result.values.tolist() == [0, 1, 2] and not calls
+
+
 def test_shards_share_the_steps_and_the_last_has_the_whole_result(series, tmp_path):
     calls, store = [], tmp_path / "store"
 
@@ -303,7 +372,14 @@ def test_a_panel_draws_no_other_results_baseline(series):
 
 
 @pytest.mark.parametrize(
-    ("value", "message"), [(None, "returned a NoneType"), ({"step": 1}, "the name 'step'")]
+    ("value", "message"),
+    [
+        (None, "returned a NoneType"),
+        ({"step": 1}, "the name 'step'"),
+        ({"head": BY_HEAD, "n": 1.0}, "'head' has the name of an axis"),
+        ({"head": BY_HEAD.isel(prompt=0)}, "'head' has the name of an axis"),
+        (xr.Dataset({"head": BY_HEAD, "n": 1.0}), "'head' has the name of an axis"),
+    ],
 )
 def test_a_result_that_cannot_be_joined_is_refused_at_once(series, value, message):
     with pytest.raises(ji.InputError, match=message):

@@ -2,9 +2,8 @@
 
 import os
 import signal
-import subprocess
-import sys
 
+import jobs
 import numpy as np
 import pytest
 import xarray as xr
@@ -13,6 +12,7 @@ import jaxinterp as ji
 from jaxinterp.arithmetic.stages import DynamicsFolder, StudyFolder
 from jaxinterp.checkpoints.store import SeriesFolder
 from jaxinterp.files.output import write_atomic
+from jaxinterp.plot.view import View
 from jaxinterp.storage.store import Store
 
 PARTIAL = f".{'0a' * 16}.partial"
@@ -67,27 +67,23 @@ def test_settings_may_change_until_there_is_a_result_or_another_job(tmp_path):
         StudyFolder(tmp_path, {"seed": 1}, None).claim()
 
 
-KILLED = """
-import os, signal, sys
-from pathlib import Path
-from jaxinterp.files.output import write_atomic
-from jaxinterp.storage.folders import JsonFolder
-
-class Series(JsonFolder):
-    MANIFEST = "series.json"
-
-with Series(Path(sys.argv[1]), {}, None) as folder:
-    os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-    write_atomic(folder.path / "steps" / "step0.npz", b"half")
-"""
-
-
 def test_a_killed_job_frees_its_folder_and_its_files_are_removed(tmp_path):
-    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path]).returncode == -signal.SIGKILL
+    assert jobs.wait(jobs.start(jobs.killed_while_writing, tmp_path)) == [-signal.SIGKILL]
     assert len(list(tmp_path.glob("steps/.*.partial"))) == 1
     with SeriesFolder(tmp_path, {}, None):
         assert not list(tmp_path.glob("steps/*"))
     assert {path.name for path in tmp_path.iterdir()} - {".lock"} == {"series.json", "steps"}
+
+
+def test_a_view_replaces_only_a_view(tmp_path):
+    path = tmp_path / "index.html"
+    for title in ("first", "second"):
+        View("frame.html", title).save(path)
+    assert "second" in path.read_text()
+    path.write_text(mine := "<!doctype html><body>My page")
+    with pytest.raises(ji.InputError, match=r"View\.save did not write"):
+        View("frame.html", None).save(path)
+    assert path.read_text() == mine
 
 
 def test_any_write_removes_unfinished_files_that_are_days_old(tmp_path):

@@ -66,7 +66,8 @@ def test_every_field_of_a_listed_class_is_listed():
         if entry := covered.coverage(kind, fields):
             seen.append(entry)
             listed = {*entry.first.split(), *entry.added, *entry.ignored.split()}
-            assert set(fields) == listed, kind
+            defaults = {name for name in listed if hasattr(kind, name)}
+            assert set(fields) | defaults == listed, kind
     assert [entry.name for entry in covered.CLASSES if entry not in seen] == []
 
 

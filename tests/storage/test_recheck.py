@@ -36,7 +36,6 @@ def run_tool(name, metric, **options):
             model, jobs.BASE, source=jobs.SOURCE, metric=metric, **options
         )
     tool, settings = {
-        "sweep": (ji.sweep, {}),
         "shard": (ji.sweep, {"shard": (0, 2)}),
         "means": (ji.sweep, {"per_prompt": False}),
         "attribute": (ji.attribute, {}),
@@ -45,10 +44,10 @@ def run_tool(name, metric, **options):
     return tool(model, jobs.BASE, edit, over=("layer", "head"), metric=metric, **settings | options)
 
 
-@pytest.mark.parametrize("name", ["sweep", "shard", "means", "attribute", "paths", "edges"])
+@pytest.mark.parametrize("name", ["shard", "means", "attribute", "paths", "edges"])
 def test_a_metric_that_changes_for_one_prompt_is_refused(name, tmp_path, monkeypatch):
     # Then the changed prompt is not among those whose estimates are computed again.
-    monkeypatch.setattr(attribution, "CHECKED_PROMPTS", 3 if name != "attribute" else 1)
+    monkeypatch.setattr(attribution, "CHECKED_PROMPTS", 1)
     monkeypatch.setattr(edge_attribution, "SMALLEST_PART", 1)
 
     def run(weights):

@@ -13,13 +13,18 @@ import xarray as xr
 import jaxinterp as ji
 from jaxinterp.cli import hosts, process
 from jaxinterp.cli.hosts import join
+from jaxinterp.storage.store import Store
 
 ALONE = {"distributed": False, "coordinator": None, "processes": None, "process_id": None}
 EXPLICIT = ALONE | {"coordinator": "127.0.0.1:29500", "processes": 2, "process_id": 0}
 
 
-def test_two_hosts_give_the_same_results_and_resume_one_store(tmp_path):
+@pytest.mark.slow
+def test_two_hosts_give_the_same_results_and_resume_one_store(tmp_path, monkeypatch):
     jobs.half_done(tmp_path / "store")
+    write = Store.write
+    monkeypatch.setattr(Store, "write", lambda *tile: write(*tile[:-1], tile[-1] + 1))
+    jobs.half_done(tmp_path / "stale")  # which both hosts must refuse
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -30,10 +35,11 @@ def test_two_hosts_give_the_same_results_and_resume_one_store(tmp_path):
         assert found["gpu"] == str(host)  # they share a node
         assert found["writes"] == (host == 0)
         for name, expected in jobs.on_one_device().items():
-            np.testing.assert_allclose(found[name], expected, atol=1e-5, err_msg=name)
+            for mesh in ("4x1", "1x4"):
+                np.testing.assert_allclose(found[mesh][name], expected, atol=1e-5, err_msg=name)
         for name, expected in jobs.fetching_tools(tiny.load("llama")).items():
             np.testing.assert_allclose(found["fetched"][name], expected, atol=1e-4, err_msg=name)
-        np.testing.assert_allclose(found["resumed"], found["heads"], atol=1e-5)
+        np.testing.assert_allclose(found["resumed"], found["1x4"]["heads"], atol=1e-5)
     stored = xr.load_dataarray(tmp_path / "store", engine="zarr")
     assert stored.attrs["complete"] is True
     np.testing.assert_array_equal(stored, found["resumed"])

@@ -68,7 +68,7 @@ def test_a_sweep_is_killed_again_and_again(tmp_path, model, unbroken, written):
     assert 0 < sum(written) < unbroken.size
 
 
-def test_a_finished_sweep_runs_nothing_and_a_damaged_one_runs_again(
+def test_a_finished_sweep_writes_nothing_and_a_damaged_one_runs_again(
     tmp_path, model, unbroken, written
 ):
     first = jobs.heads(model, store=tmp_path)
