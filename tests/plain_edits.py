@@ -14,6 +14,10 @@ from plain_selections import Array, Point, Refused, Selection
 HIDDEN = -1e30  # a score that its query does not see
 
 
+class Unpaired(Refused):
+    """A selected token has no single counterpart in the source or reference prompts."""
+
+
 @dataclass(frozen=True)
 class Edit:
     where: Selection
@@ -22,12 +26,40 @@ class Edit:
         mask = self.where.mask(point)
         return np.where(mask, self.new(plain, point, value), value) if mask.any() else value
 
-    def check(self, point):
-        """Raises `Refused` where the package must refuse it."""
+    def check(self, point, lengths):
+        """Raises `Refused` where the package must refuse it. `lengths` are all the prompts'."""
+        self.where.check(lengths)
         value = getattr(self, "value", None)
-        by_token = isinstance(value, Array) and "position" in value.sizes
-        if by_token and self.where.names_generated(point.site):
+        if isinstance(value, Array):
+            value.check(lengths)
+        if is_by_token(value) and self.where.names_generated(point.site):
             raise Refused("no value for the generated tokens")
+
+    def selects_following(self, point):
+        return self.where.mask(point)[len(point.prompt) :].any()
+
+
+def is_by_token(value):
+    return isinstance(value, Array) and "position" in value.sizes
+
+
+def values_at(value, point):
+    return value.at(point) if isinstance(value, Array) else value
+
+
+@dataclass(frozen=True)
+class Weakened:
+    """A share of the change that an edit makes. Attribution is the slope in that share at 0."""
+
+    edit: Edit
+    share: float
+
+    @property
+    def where(self):
+        return self.edit.where
+
+    def __call__(self, plain, point, value):
+        return value + self.share * (self.edit(plain, point, value) - value)
 
 
 class Zero(Edit):
@@ -40,7 +72,7 @@ class Add(Edit):
     value: float | Array
 
     def new(self, plain, point, value):
-        return value + (self.value.at(point) if isinstance(self.value, Array) else self.value)
+        return value + values_at(self.value, point)
 
 
 @dataclass(frozen=True)
@@ -48,12 +80,25 @@ class Scale(Edit):
     value: float | Array
 
     def new(self, plain, point, value):
-        if not isinstance(self.value, Array):
-            return value * self.value
-        new = value * self.value.at(point)
-        if "position" in self.value.sizes:  # it has nothing for the tokens that follow
+        new = value * values_at(self.value, point)
+        if is_by_token(self.value):  # it has nothing for the tokens that follow
             new[len(point.prompt) :] = value[len(point.prompt) :]
         return new
+
+
+@dataclass(frozen=True)
+class Set(Edit):
+    """A patch with a number, or with a hand-made array."""
+
+    value: float | Array
+
+    def new(self, plain, point, value):
+        return values_at(self.value, point)
+
+    def check(self, point, lengths):
+        super().check(point, lengths)
+        if is_by_token(self.value) and self.selects_following(point):
+            raise Refused("no value for the tokens that follow")
 
 
 @dataclass(frozen=True)
@@ -71,9 +116,7 @@ class Noise(Edit):
             draws = np.swapaxes(draws, 1, 2)
         else:
             draws = np.array([normal((*own, i), value.shape[1:]) for i in tokens])
-        return value + draws * (
-            self.value.at(point) if isinstance(self.value, Array) else self.value
-        )
+        return value + draws * values_at(self.value, point)
 
 
 @functools.cache
@@ -113,8 +156,31 @@ class Apply(Edit):
 
 
 @dataclass(frozen=True)
+class LastToken(Edit):
+    """A recording at position -1 has no position axis, so it goes to every selected token."""
+
+    others: list
+    averaged: bool  # a mean over the other prompts, or else a patch from one each
+
+    def new(self, plain, point, value):
+        rows = [plain.remembered(o.tokens)[point.site, point.layer][-1] for o in self.others]
+        return np.mean(rows, 0) if self.averaged else rows[point.prompt.row % len(rows)]
+
+
+@dataclass(frozen=True)
+class Misplaced(Edit):
+    """A patch or mean from a recording of another site, or of other listed indices."""
+
+    recorded: Selection
+    averaged: bool
+
+    def check(self, point, lengths):
+        raise Refused("a recording of something else")
+
+
+@dataclass(frozen=True)
 class Replace(Edit):
-    """Takes each token's values from other prompts."""
+    """Takes each token's values from other prompts, which the same tokens follow as this one."""
 
     others: list
     given_as: str = "prompts"  # how the package is handed them, which changes no result
@@ -130,18 +196,27 @@ class Replace(Edit):
             new[index] = np.where(entries, row, new[index])
         if self.weight is None:
             return new
-        weight = self.weight.at(point) if isinstance(self.weight, Array) else self.weight
+        weight = values_at(self.weight, point)
         return (1 - weight) * value + weight * new
 
-    def check(self, point):
-        if self.where.names_generated(point.site):
-            raise Refused("no other prompt has the generated tokens")
+    def check(self, point, lengths):
+        super().check(point, lengths)
+        if isinstance(self.weight, Array):
+            self.weight.check(lengths)
+        is_named, is_selected = (
+            self.where.names_generated(point.site),
+            self.selects_following(point),
+        )
+        if self.given_as != "prompts" and (is_named or is_selected):
+            raise Refused("a recording has nothing for the tokens that follow")
+        if is_named and is_selected and is_by_token(self.weight):
+            raise Refused("no weight for the generated tokens")
         for at, _ in self.where.leaves():
             for key in at.listed("key_position") if at.site == point.site else []:
                 if not self.keys_line_up(point.prompt, point.prompt.own(key)):
-                    raise Refused("two readings of a key")
+                    raise Unpaired("two readings of a key")
         # A query is paired even where its only selected keys are the ones that follow the prompt.
-        self.pairs(replace(point, count=len(point.prompt) + 1))
+        self.pairs(replace(point, following=(0,)))
 
     def keys_line_up(self, prompt, key):
         """Whether a key is found at the same distance from the end of the other prompts."""
@@ -155,7 +230,7 @@ class Replace(Edit):
         """The token of each other prompt that is as far into the position or span."""
         spans = [other.named[name] for other in self.meeting(prompt)]
         if any(len(span) != len(prompt.named[name]) for span in spans):
-            raise Refused("spans of different lengths")
+            raise Unpaired("spans of different lengths")
         return [span[prompt.named[name].index(index)] for span in spans]
 
     def pairs(self, point):
@@ -167,16 +242,20 @@ class Replace(Edit):
             for how, entries in ways.items():
                 tokens, _ = met[how]
                 if any((entries & ways[w]).any() and met[w][0] != tokens for w in ways):
-                    raise Refused("two readings")
+                    raise Unpaired("two readings")
                 if (entries & ~np.any([ways[w] & met[w][1] for w in ways], 0)).any():
-                    raise Refused("no reading")
+                    raise Unpaired("no reading")
                 found.append((index, entries, tokens))
+        mask = self.where.mask(point)
+        for index in range(len(point.prompt), point.count):
+            if mask[index].any():
+                found.append((index, mask[index], self.after(point, index - len(point.prompt))))
         return found
 
     def recorded(self, plain, point, other):
-        value = plain.remembered(other.tokens)[point.site, point.layer]
+        value = plain.remembered(other.tokens + point.following)[point.site, point.layer]
         if point.site == "scores":
-            return np.where(plain.visible(point.layer, len(other)), value, HIDDEN)
+            return np.where(plain.visible(point.layer, len(value)), value, HIDDEN)
         return value
 
 
@@ -198,9 +277,17 @@ class Patch(Replace):
         from_end = index - len(prompt) + len(source)
         return from_end, equal or (free and isinstance(how, int) and from_end >= 0)
 
+    def after(self, point, offset):
+        """The token that is so far beyond the source's end."""
+        (source,) = self.meeting(point.prompt)
+        return len(source) + offset
+
     def row(self, plain, point, old, token):
-        new = self.recorded(plain, point, self.others[point.prompt.row % len(self.others)])[token]
-        return np.concatenate([new, old[..., new.shape[-1] :]], -1)
+        (source,) = self.meeting(point.prompt)
+        new = self.recorded(plain, point, source)[token]
+        # Keys line up from the end, and one that lies before the source's first is left alone.
+        shared = min(old.shape[-1], new.shape[-1])
+        return np.concatenate([old[..., :-shared], new[..., -shared:]], -1)
 
 
 @dataclass(frozen=True)
@@ -224,7 +311,7 @@ class Mean(Replace):
         if how in self.others[0].named:
             return self.by_name(point.prompt, index, how), trusted
         if isinstance(how, str) and not alike:
-            raise Refused("a name that the references lack")
+            raise Unpaired("a name that the references lack")
         if isinstance(how, int) and how >= 0:
             tokens = [index for _ in self.others]
         else:
@@ -242,8 +329,11 @@ class Mean(Replace):
         here = (p for p in given if point.prompt.index(point.prompt.own(p)) == index)
         ways = {tuple(other.index(other.own(p)) for other in self.others) for p in here}
         if len(ways) > 1:
-            raise Refused("two readings")
+            raise Unpaired("two readings")
         return list(ways.pop()) if ways else None
+
+    def after(self, point, offset):
+        return [len(other) + offset for other in self.others]
 
     def row(self, plain, point, old, tokens):
         pairs = zip(self.others, tokens, strict=True)
@@ -252,8 +342,9 @@ class Mean(Replace):
             return np.mean(rows, 0)
         # Keys line up from the end. One that a reference lacks has no weight and no score there,
         # and one that lies before the longest reference is left alone.
-        new, length = old.copy(), len(point.prompt)
-        for back in range(1, min(length, max(map(len, self.others))) + 1):
+        new, length = old.copy(), point.count
+        longest = max(map(len, self.others)) + len(point.following)
+        for back in range(1, min(length, longest) + 1):
             found = [row[:, -back] for row in rows if back <= row.shape[1]]
             if point.site == "pattern":
                 new[:, length - back] = sum(found) / len(rows)
@@ -263,26 +354,26 @@ class Mean(Replace):
         return new
 
 
-def hook(plain, prompt, edits):
+def hook(plain, prompt, edits, following):
     """For `Plain.logits`: the edits in order."""
 
     def edited(site, layer, value):
         for edit in edits:
             if site in edit.where.sites:
-                value = edit(plain, Point(plain.spec, site, layer, prompt, len(value)), value)
+                value = edit(plain, Point(plain.spec, site, layer, prompt, following), value)
         return value
 
     return edited
 
 
 def logits(plain, prompt, edits, following=()):
-    return plain.logits([*prompt.tokens, *following], hook(plain, prompt, edits))
+    return plain.logits([*prompt.tokens, *following], hook(plain, prompt, edits, following))
 
 
 def path_logits(plain, prompt, edit, to, through_mlps, background, following=()):
     """The passes that define path patching."""
     tokens, base, noted = [*prompt.tokens, *following], {}, {}
-    fixed, send = hook(plain, prompt, background), hook(plain, prompt, [edit])
+    fixed, send = (hook(plain, prompt, edits, following) for edits in (background, [edit]))
 
     def unedited(site, layer, value):
         return base.setdefault((site, layer), fixed(site, layer, value))
@@ -297,7 +388,7 @@ def path_logits(plain, prompt, edit, to, through_mlps, background, following=())
         value = fixed(site, layer, value)
         if site not in to.sites:
             return value
-        mask = to.mask(Point(plain.spec, site, layer, prompt, len(value)))
+        mask = to.mask(Point(plain.spec, site, layer, prompt, following))
         return np.where(mask, noted[site, layer], value)
 
     plain.logits(tokens, unedited)

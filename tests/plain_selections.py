@@ -5,17 +5,20 @@ it names their token: a name, an index, or None for no position. `Refused` marks
 must refuse.
 """
 
+import functools
 from dataclasses import dataclass, field
 
 import numpy as np
 
 UNITS = ("head", "neuron", "feature")
+TOKEN_AXES = ("position", "key_position")
 
 
 class Refused(Exception):
     pass
 
 
+@functools.cache
 def sites_of(spec):
     """Each site of a model, with the sizes of its axes after `position`. None is one per token."""
     stream, neurons = {"embed": spec.width}, {"neuron": spec.neurons}
@@ -59,7 +62,7 @@ class Prompt:
     def __len__(self):
         return len(self.tokens)
 
-    @property
+    @functools.cached_property
     def named(self):
         """The tokens of each position and span."""
         return {name: range(index, index + 1) for name, index in self.names.items()} | self.spans
@@ -80,15 +83,19 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Point:
-    """One site of one layer, for a prompt and the tokens that follow it: `count` in all."""
+    """One site of one layer, for a prompt and the tokens that follow it."""
 
     spec: object
     site: str
     layer: int | None
     prompt: Prompt
-    count: int
+    following: tuple = ()
 
     @property
+    def count(self):
+        return len(self.prompt) + len(self.following)
+
+    @functools.cached_property
     def sizes(self):
         features = sites_of(self.spec)[self.site]
         return {"position": self.count} | {a: n or self.count for a, n in features.items()}
@@ -111,35 +118,88 @@ class Point:
 
 @dataclass(frozen=True)
 class Array:
-    """Random numbers or flags along named axes, whose token axes have the batch's padding."""
+    """Random numbers along named axes. A token axis is as long as the longest prompt."""
 
     sizes: dict
     seed: int
-    flags: bool = False
+
+    counts_from_start = False  # or else its token axes are padded on the left, as results are
 
     @property
     def data(self):
-        rng, shape = np.random.default_rng(self.seed), tuple(self.sizes.values())
-        return rng.random(shape) < 0.6 if self.flags else rng.normal(size=shape).astype("float32")
+        shape = tuple(self.sizes.values())
+        return np.random.default_rng(self.seed).normal(size=shape).astype("float32")
+
+    @property
+    def token_axes(self):
+        return [axis for axis in TOKEN_AXES if axis in self.sizes]
+
+    def check(self, lengths):
+        """Raises `Refused` if it does not fit prompts of these lengths."""
+        if self.token_axes and "prompt" not in self.sizes and len(set(lengths)) > 1:
+            raise Refused("values that could count from either end")
 
     def at(self, point):
         """Its part for one point, with 0 for the tokens that follow the prompt."""
         data, length = self.data, len(point.prompt)
-        own = {"layer": point.layer, "prompt": point.prompt.row}
-        data = data[tuple(own.get(axis, slice(None)) for axis in self.sizes)]
-        axes = [axis for axis in self.sizes if axis not in own]
-        for i, axis in enumerate(axes):
-            if axis in ("position", "key_position"):
-                data = data.take(range(-length, 0), i)
-                data = np.pad(data, [(0, (point.count - length) * (a == axis)) for a in axes])
+        fixed = {"layer": point.layer, "prompt": point.prompt.row}
+        data = data[tuple(fixed.get(axis, slice(None)) for axis in self.sizes)]
+        axes = [axis for axis in self.sizes if axis not in fixed]
+        for axis in self.token_axes:
+            tokens = range(length) if self.counts_from_start else range(-length, 0)
+            data = data.take(tokens, axes.index(axis))
+            data = np.pad(data, [(0, len(point.following) * (a == axis)) for a in axes])
         data = data.transpose([axes.index(axis) for axis in point.sizes if axis in axes])
         return data.reshape([n if axis in axes else 1 for axis, n in point.sizes.items()])
+
+
+@dataclass(frozen=True)
+class Mask(Array):
+    """Random flags along named axes."""
+
+    fitted_to: tuple = ()  # prompts' lengths. It then flags no token that one of them lacks.
+    from_recording: bool = False  # whether the package is given it as computed from a recording
+
+    @property
+    def counts_from_start(self):
+        return "prompt" not in self.sizes and not self.from_recording
+
+    @functools.cached_property
+    def data(self):
+        flags = np.random.default_rng(self.seed).random(tuple(self.sizes.values())) < 0.6
+        for axis in self.token_axes if self.fitted_to else ():
+            flags &= ~self.lacking(axis, self.fitted_to)
+        return flags
+
+    def lacking(self, axis, lengths):
+        """Flags of its own shape: the entries whose token a prompt lacks."""
+        index = dict(zip(self.sizes, np.indices(self.sizes.values()), strict=True))
+        if self.counts_from_start:
+            return index[axis] >= min(lengths)
+        return index[axis] < self.sizes[axis] - np.array(lengths)[index["prompt"]]
+
+    def check(self, lengths):
+        for axis in () if self.from_recording else self.token_axes:
+            if not (self.data & self.lacking(axis, lengths)).any():
+                continue
+            if self.counts_from_start:
+                raise Refused("a mask flags a token that a prompt lacks")
+            first_axes = [list(self.sizes).index(name) for name in ("prompt", axis)]
+            rows = np.moveaxis(self.data, first_axes, [0, 1])
+            if any((row[:n] != row[-n:]).any() for row, n in zip(rows, lengths, strict=True)):
+                raise Refused("a mask flags padding, and may have been meant to count from 0")
 
 
 class Selection:
     def names_generated(self, site):
         asking = (at for at, negated in self.leaves() if at.site == site and not negated)
         return any("generated" in at.listed("position") for at in asking)
+
+    def check(self, lengths):
+        """Raises `Refused` if one of its masks does not fit prompts of these lengths."""
+        for at, _ in self.leaves():
+            if at.flags is not None:
+                at.flags.check(lengths)
 
     def mask(self, point):
         return np.any([point.everywhere(False), *self.entries(point).values()], 0)
@@ -157,7 +217,7 @@ class Selection:
 class At(Selection):
     site: str
     given: dict = field(default_factory=dict)  # axis: an index, or a list of them
-    flags: Array | None = None
+    flags: Mask | None = None
 
     @property
     def sites(self):
@@ -240,6 +300,14 @@ class And(Pair):
         return either(self.a.others(point), self.b.others(point))
 
 
+class PromptOnly(And):
+    """An `At` with position="prompt": all of it but the tokens that follow the prompt."""
+
+    @classmethod
+    def of(cls, at):
+        return cls(at, Not(At(at.site, {"position": "generated"})))
+
+
 def either(a, b):
     return {how: a.get(how, False) | b.get(how, False) for how in a | b}
 
@@ -271,7 +339,7 @@ class Cell(Selection):
         return self.where.leaves() + [(at, False) for at in own]
 
     def lacking(self, prompt):
-        tokens = (self.index[a] for a in ("position", "key_position") if a in self.index)
+        tokens = (self.index[a] for a in TOKEN_AXES if a in self.index)
         return any(prompt.index(prompt.own(token)) is None for token in tokens)
 
     def inside(self, point):

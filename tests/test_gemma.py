@@ -5,31 +5,26 @@ import shutil
 
 import jax
 import numpy as np
+import plain_edits
+import plain_selections
 import pytest
 import tiny
+from language import checks, examples, grammar
 from plain import Plain, log_softmax
 from safetensors.numpy import load_file, save_file
-from sweeps.cases import METRICS, Case
 
 import jaxinterp as ji
-from jaxinterp.engine import readout
 from jaxinterp.loading.families import make_spec
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*rounding noise")
 PROMPTS = [[5, 9, 2, 77, 31, 8], [60, 3, 14, 1, 1, 90]]
 
 
-@pytest.mark.parametrize("metric", METRICS)
-def test_every_metric_of_a_neuron_sweep_sees_the_cap(metric, monkeypatch):
-    monkeypatch.setattr(readout, "VOCAB_BLOCK", 40)
-    case = Case(2, "gemma2", "mlp_post", "zero", metric, over=("layer", "neuron"))
-    case.answers, case.others = (
-        [row[:1] for row in given] for given in (case.answers, case.others)
-    )
-    arguments, options = case.arguments()
-    found, (values, baseline) = ji.sweep(*arguments, **options), case.expected()
-    np.testing.assert_allclose(found.baseline, baseline, atol=1e-4, rtol=1e-4)
-    np.testing.assert_allclose(found, values, atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("metric", grammar.METRICS)
+def test_every_metric_of_a_neuron_sweep_sees_the_cap(metric):
+    edit = plain_edits.Zero(plain_selections.At("mlp_post", {"neuron": [40, 3, 7]}))
+    example = examples.sweep_of("gemma2", lambda _: edit, metric, ("layer", "neuron"))
+    assert checks.check(example, most_cells=9) == "compared"
 
 
 def test_the_difference_form_adds_its_change_before_the_cap():

@@ -1,62 +1,82 @@
-"""Hypothesis strategies for the whole language, giving the plain reference's values.
+"""Random selections, edits and metrics from the whole language, as the plain reference's values.
 
 To add a feature, give its meaning in plain_selections.py or plain_edits.py, its spelling in
-spelling.py, and draw it here.
-Shapes come from a few, since compiling is most of the cost.
+spelling.py, and draw it here. Each function draws from a `random.Random`. Shapes come from a few,
+since compiling is most of the cost.
 """
 
 from dataclasses import dataclass
 
-import numpy as np
 import plain_edits as ref
 import plain_selections as sel
-from hypothesis import strategies as st
 from language import spelling
 
-LENGTHS = [(5, 5, 5), (5, 3, 4), (2, 5, 5)]
+VOCAB = 101
+EQUAL_LENGTHS = (5, 5, 5)
+UNEQUAL_LENGTHS = [(5, 3, 4), (2, 5, 5)]
 SOURCE_LENGTHS = [(5,), (5, 5, 5), (4, 5, 3), (6, 3, 4)]  # besides the prompts' own
 REFERENCE_LENGTHS = [(5, 5, 5), (6, 3, 4), (4, 4, 4)]
+# Answers of several tokens, alone or with their rivals. Both take four columns.
+ANSWER_LENGTHS, PAIRED_LENGTHS = [(5, 1, 2)] * 2, [(3, 1, 2), (2, 3, 1)]
 NAMES = ("subject", "verb")
 SPAN = "phrase"
-SENDERS = ("z", "mlp_post", "head_out", "attn_out", "mlp_out", "embed")
-RECEIVERS = ("q", "k", "v", "mlp_post", "final_norm")
-METRICS = ("logit_diff", "log_prob", "kl", "loss", "next_token", "function")
-# These magnify a logit's error without bound, so they are drawn in float32 alone.
-STEEP_METRICS = ("indirect_effect", "accuracy", "normalized_logit")
+ANSWER_METRICS = ("logit_diff", "log_prob", "indirect_effect", "accuracy", "normalized_logit")
+METRICS = (*ANSWER_METRICS, "kl", "loss", "next_token", "function")
 # The package must treat these as it treats the prompts themselves, refusals included.
 WHOLE_FORMS = ("prompts", "recording", "reordered recording")
 # These hold less, so it may refuse them. "own" is a recording of the edit's own selection.
 PARTIAL_FORMS = ("own", "own times 1", "recording times 1")
 MEAN_FORMS = ("mean recording", "own mean")
 
-seeds = st.integers(0, 999)
+
+def often(rng, share):
+    return rng.random() < share
 
 
-def often(draw, share):
-    """True in about that share of examples. It shrinks to False."""
-    return draw(st.sampled_from([False] * round(10 - 10 * share) + [True] * round(10 * share)))
+def seed(rng):
+    return rng.randrange(1000)
+
+
+def tokens(rng, count):
+    return rng.choices(range(VOCAB), k=count)
 
 
 @dataclass(frozen=True)
 class World:
+    """A model and its prompts."""
+
     family: str
+    dictionaries: str | None  # a key of spelling.DICTIONARIES
     dtype: str
     prompts: list
 
     @property
+    def model(self):
+        return spelling.model(self.family, self.dictionaries, self.dtype)
+
+    @property
     def spec(self):
-        return spelling.model(self.family, self.dtype).spec
+        return spelling.spec(self.family, self.dictionaries)
 
     @property
     def lengths(self):
         return tuple(map(len, self.prompts))
 
+    @property
+    def feature_sites(self):
+        return sorted({each.name for each in self.spec.dictionaries})
+
     def sizes(self, site):
         """Each axis of a site, with the padding."""
         width = max(self.lengths)
-        found = {"layer": self.spec.layers} if sel.layers_of(self.spec, site) != [None] else {}
-        found |= {"prompt": len(self.prompts), "position": width}
-        return found | {axis: n or width for axis, n in sel.sites_of(self.spec)[site].items()}
+        sizes = {"layer": self.spec.layers} if sel.layers_of(self.spec, site) != [None] else {}
+        sizes |= {"prompt": len(self.prompts), "position": width}
+        return sizes | {axis: n or width for axis, n in sel.sites_of(self.spec)[site].items()}
+
+    def common_sizes(self, sites):
+        """The axes that all of some sites have, at one size."""
+        first, *rest = map(self.sizes, sorted(sites))
+        return {a: n for a, n in first.items() if all(other.get(a) == n for other in rest)}
 
     def expanded(self, position):
         """A span as each of its tokens, in a list."""
@@ -65,10 +85,15 @@ class World:
         longest = max(len(prompt.spans[SPAN]) for prompt in self.prompts)
         return [sel.InSpan(SPAN, offset) for offset in range(-longest, 0)]
 
-    def common_sizes(self, sites):
-        """The axes that all of some sites have, at one size."""
-        first, *rest = map(self.sizes, sorted(sites))
-        return {a: n for a, n in first.items() if all(other.get(a) == n for other in rest)}
+    def points(self, where, is_followed=False):
+        for prompt in self.prompts:
+            for site in sorted(where.sites):
+                for layer in sel.layers_of(self.spec, site):
+                    yield sel.Point(self.spec, site, layer, prompt, (0,) * is_followed)
+
+    def touched(self, where, is_followed=False):
+        """The sites at which a selection has an entry."""
+        return {point.site for point in self.points(where, is_followed) if where.mask(point).any()}
 
 
 @dataclass(frozen=True)
@@ -77,224 +102,221 @@ class Metric:
     answers: list
     others: list
 
+    @property
+    def is_teacher_forced(self):
+        return self.name in ANSWER_METRICS and max(map(len, self.answers)) > 1
 
-@st.composite
-def prompt_lists(draw, lengths, like=None, names=NAMES):
+
+def metric(rng, name, several_tokens):
+    lengths = PAIRED_LENGTHS if name in ("logit_diff", "indirect_effect") else ANSWER_LENGTHS
+    lengths = lengths if several_tokens else [(1, 1, 1)] * 2
+    return Metric(name, *([tokens(rng, n) for n in each] for each in lengths))
+
+
+def prompt_list(rng, lengths, like=None, names=NAMES):
     """Prompts that begin alike, or as those in `like` do, so that sweeps find work to skip."""
-    rng, shared = np.random.default_rng([draw(seeds), like is None]), draw(st.integers(0, 3))
-    start, prompts, ragged = rng.integers(0, 101, 3).tolist(), [], often(draw, 0.4)
+    start, shared, has_ragged_spans = tokens(rng, 3), rng.randrange(4), often(rng, 0.4)
+    prompts = []
     for row, length in enumerate(lengths):
-        tokens = rng.integers(0, 101, length).tolist()
+        ids = tokens(rng, length)
         common = (start if like is None else list(like[row].tokens))[: min(shared, length)]
-        tokens[: len(common)] = common
-        if like is not None and rng.random() < 0.3:
-            tokens[-1] = like[row].tokens[-1]
-        places = {name: int(rng.integers(length)) for name in names}
-        count = int(rng.integers(1, 4)) if ragged else 2
-        if like is not None and rng.random() < 0.9:
+        ids[: len(common)] = common
+        if like is not None and often(rng, 0.3):
+            ids[-1] = like[row].tokens[-1]
+        places = {name: rng.randrange(length) for name in names}
+        count = rng.randint(1, 3) if has_ragged_spans else 2
+        if like is not None and often(rng, 0.9):
             count = len(like[row].spans[SPAN])
-        first = int(rng.integers(length - min(count, length) + 1))
+        first = rng.randint(0, length - min(count, length))
         span = range(first, min(first + count, length))
-        if like is not None and length == len(like[row]) and rng.random() < 0.5:
+        if like is not None and length == len(like[row]) and often(rng, 0.5):
             span = like[row].spans[SPAN]
-        prompts.append(
-            sel.Prompt(tuple(tokens), places, row, {SPAN: span} if names == NAMES else {})
-        )
+        prompts.append(sel.Prompt(tuple(ids), places, row, {SPAN: span} if names == NAMES else {}))
     return prompts
 
 
-@st.composite
-def worlds(draw, families, dtypes):
-    family, dtype = draw(st.sampled_from(families)), draw(st.sampled_from(dtypes))
-    return World(family, dtype, draw(prompt_lists(draw(st.sampled_from(LENGTHS)))))
+def other_prompts(rng, world, other_lengths):
+    lengths = rng.choice(other_lengths) if often(rng, 0.4) else world.lengths
+    return prompt_list(rng, lengths, world.prompts, NAMES[:1] if often(rng, 0.2) else NAMES)
 
 
-@st.composite
-def arrays(draw, sizes, flags=False):
-    axes = draw(st.lists(st.sampled_from(list(sizes)), min_size=1, max_size=3, unique=True))
-    return sel.Array({axis: sizes[axis] for axis in axes}, draw(seeds), flags)
+def some_axes(rng, sizes):
+    axes = rng.sample(list(sizes), rng.randint(1, min(len(sizes), 3)))
+    return {axis: sizes[axis] for axis in axes}
 
 
-def indices(each):
-    return each | st.lists(each, min_size=1, max_size=3)
+def mask(rng, world, site):
+    """One in ten may flag tokens that a prompt lacks, and one in ten comes from a recording."""
+    sizes = world.sizes(site)
+    axes = some_axes(rng, sizes) | ({"position": sizes["position"]} if often(rng, 0.3) else {})
+    if often(rng, 0.1):
+        return sel.Mask(axes, seed(rng), from_recording=True)
+    return sel.Mask(axes, seed(rng), fitted_to=() if often(rng, 0.1) else world.lengths)
 
 
-def positions(world):
+def one_or_several(rng, draw):
+    return draw() if often(rng, 0.5) else [draw() for _ in range(rng.randint(1, 3))]
+
+
+def position(rng, world):
     shortest = min(world.lengths)
-    for_each_prompt = st.tuples(*(st.integers(-n, n - 1) for n in world.lengths))
-    counted = st.integers(-shortest, -1) | st.integers(0, shortest - 1)
-    several = st.sampled_from([SPAN, SPAN, "generated"])
-    return st.one_of(counted, st.sampled_from(NAMES), several, for_each_prompt)
+    for_each_prompt = tuple(rng.randrange(-length, length) for length in world.lengths)
+    counted = [rng.randrange(-shortest, 0), rng.randrange(shortest)]
+    return rng.choice([*counted, *counted, *NAMES, SPAN, SPAN, "generated", for_each_prompt])
 
 
-@st.composite
-def boxes(draw, world, site):
+def box(rng, world, site):
     sizes, given = world.sizes(site), {}
     for axis in ("layer", *sel.UNITS):
-        if axis in sizes and often(draw, 0.5):
-            given[axis] = draw(indices(st.integers(-sizes[axis], sizes[axis] - 1)))
-    for axis in ("position", "key_position"):
-        if axis in sizes and often(draw, 0.6):
-            given[axis] = draw(indices(positions(world)))
-    return sel.At(site, given, draw(arrays(sizes, flags=True)) if often(draw, 0.2) else None)
+        if (size := sizes.get(axis)) and often(rng, 0.5):
+            given[axis] = one_or_several(rng, lambda size=size: rng.randrange(-size, size))
+    for axis in sel.TOKEN_AXES:
+        if axis in sizes and often(rng, 0.5):
+            given[axis] = one_or_several(rng, lambda: position(rng, world))
+    at = sel.At(site, given, mask(rng, world, site) if often(rng, 0.2) else None)
+    return sel.PromptOnly.of(at) if "position" not in given and often(rng, 0.15) else at
 
 
-@st.composite
-def selections(draw, world, sites, depth=2):
-    form = draw(st.sampled_from(["at", "at", "or", "and", "not"])) if depth else "at"
+def combination(rng, world, sites, depth=2):
+    form = rng.choice(["at", "at", "at", "or", "and", "not"]) if depth else "at"
     if form == "at":
-        return draw(boxes(world, draw(st.sampled_from(sites))))
-    a = draw(selections(world, sites, depth - 1))
+        return box(rng, world, rng.choice(sites))
+    a = combination(rng, world, sites, depth - 1)
     if form == "not":
         return sel.Not(a)
     if form == "or":
-        return sel.Or(a, draw(selections(world, sites, depth - 1)))
-    both = sel.And(a, draw(selections(world, sorted(a.sites), depth - 1)))
+        return sel.Or(a, combination(rng, world, sites, depth - 1))
+    both = sel.And(a, combination(rng, world, sorted(a.sites), depth - 1))
     return both if both.sites else a
 
 
-@st.composite
-def some_selection(draw, world, sites=None):
-    """At one site, or at two, that selects some token of the prompts or names the generated."""
-    sites = sites or [*sel.sites_of(world.spec), "scores", "pattern"]
-    chosen = [draw(st.sampled_from(sites)) for _ in range(1 + often(draw, 0.2))]
-    where = draw(selections(world, chosen))
-    following = int(all(map(where.names_generated, where.sites)))
-    return where if touched(world, where, following) == where.sites else sel.At(chosen[0])
+def selection(rng, world, site, other_sites=()):
+    """At `site`, and maybe at another. It selects a prompt's token, or names generated ones."""
+    sites = [site, rng.choice(other_sites)] if other_sites and often(rng, 0.3) else [site]
+    while True:
+        where = combination(rng, world, sites)
+        names_generated = all(map(where.names_generated, where.sites))
+        if site in where.sites and world.touched(where, names_generated) == where.sites:
+            return where
 
 
-def points(world, where, following=0):
-    for prompt in world.prompts:
-        for site in sorted(where.sites):
-            for layer in sel.layers_of(world.spec, site):
-                yield sel.Point(world.spec, site, layer, prompt, len(prompt) + following)
-
-
-def touched(world, where, following=0):
-    return {point.site for point in points(world, where, following) if where.mask(point).any()}
-
-
-@st.composite
-def directions(draw, world, where):
+def directions(rng, world, where):
     """Vectors along the sites' last axis, or None if they have none in common."""
     lasts = {list(world.sizes(site).items())[-1] for site in where.sites}
     (axis, size), *others = lasts
     if others or axis == "key_position":
         return None
-    several = {"direction": 2} if often(draw, 0.5) else {}
-    return sel.Array(several | {axis: size}, draw(seeds))
+    several = {"direction": 2} if often(rng, 0.5) else {}
+    return sel.Array(several | {axis: size}, seed(rng))
 
 
-@st.composite
-def operands(draw, world, where):
+def operand(rng, world, where):
+    if often(rng, 0.5):
+        return rng.choice([0.5, -1.5])
     sizes = world.common_sizes(where.sites)
     sizes.pop("key_position", None)
     # An axis that the selection lists in full, and out of order, could be read in two ways.
     lists = [(axis, at.listed(axis)) for at, _ in where.leaves() for axis in at.given]
     listed = {a for a, given in lists if sum(len(world.expanded(i)) for i in given) == sizes.get(a)}
-    sizes = {axis: size for axis, size in sizes.items() if axis not in listed}
-    return draw(st.sampled_from([0.5, -1.5]) | arrays(sizes))
+    axes = some_axes(rng, {axis: size for axis, size in sizes.items() if axis not in listed})
+    if "position" in axes and often(rng, 0.7):
+        axes["prompt"] = sizes["prompt"]
+    return sel.Array(axes, seed(rng))
 
 
-@st.composite
-def other_prompts(draw, world, other_lengths):
-    lengths = draw(st.sampled_from(other_lengths)) if often(draw, 0.4) else world.lengths
-    return draw(prompt_lists(lengths, world.prompts, NAMES[: 2 - often(draw, 0.2)]))
+def has_keys(where):
+    return bool(where.sites & {"scores", "pattern"})
 
 
-@st.composite
-def patches(draw, world, where):
-    sources = draw(other_prompts(world, SOURCE_LENGTHS))
-    form = draw(st.sampled_from(WHOLE_FORMS + PARTIAL_FORMS)) if often(draw, 0.5) else "prompts"
-    subspace = draw(directions(world, where)) if often(draw, 0.2) else None
-    weight = draw(operands(world, where)) if often(draw, 0.3) else None
+def patch(rng, world, where):
+    sources = other_prompts(rng, world, SOURCE_LENGTHS)
+    form = rng.choice(WHOLE_FORMS + PARTIAL_FORMS) if often(rng, 0.5) else "prompts"
+    subspace = directions(rng, world, where) if often(rng, 0.2) else None
+    weight = operand(rng, world, where) if often(rng, 0.3) else None
     return ref.Patch(where, sources, form, subspace, weight)
 
 
-@st.composite
-def noises(draw, world, where):
-    std = draw(operands(world, where))
-    return ref.Noise(where, std if isinstance(std, sel.Array) else abs(std), draw(seeds))
-
-
-@st.composite
-def means(draw, world, where):
-    references = draw(other_prompts(world, REFERENCE_LENGTHS))
-    forms = WHOLE_FORMS + PARTIAL_FORMS + MEAN_FORMS
-    form = draw(st.sampled_from(forms)) if often(draw, 0.5) else "prompts"
+def mean(rng, world, where):
+    references = other_prompts(rng, world, REFERENCE_LENGTHS)
+    form = rng.choice(WHOLE_FORMS + PARTIAL_FORMS + MEAN_FORMS) if often(rng, 0.5) else "prompts"
     return ref.Mean(where, references, form, lengths=world.lengths)
 
 
-@st.composite
-def projections(draw, world, where):
-    found = draw(directions(world, where))
-    return ref.Zero(where) if found is None else ref.ProjectOut(where, found)
+def last_token(rng, world, where):
+    if has_keys(where):
+        return ref.Set(where, 0.5)
+    return ref.LastToken(where, other_prompts(rng, world, SOURCE_LENGTHS), often(rng, 0.5))
 
 
-def functions(world, where):
-    # Along keys, a function sees the padding and the other answer's tokens too.
-    has_keys = where.sites & {"scores", "pattern"}
-    return st.builds(
-        ref.Apply, st.just(where), st.sampled_from(["tanh"] if has_keys else list(ref.FUNCTIONS))
+def misplaced(rng, world, where):
+    """It draws a selection of its own, at one of the sites of `where`."""
+    site, averaged = min(where.sites), often(rng, 0.5)
+    sizes = world.sizes(site)
+    twins = [s for s in sel.sites_of(world.spec) if s != site and world.sizes(s) == sizes]
+    if twins and often(rng, 0.4):
+        return ref.Misplaced(sel.At(site), sel.At(rng.choice(twins)), averaged)
+    axis = rng.choice(
+        [axis for axis in ("layer", "position", *sel.UNITS) if sizes.get(axis, 0) > 1]
     )
+    return ref.Misplaced(sel.At(site, {axis: [0]}), sel.At(site, {axis: [1]}), averaged)
+
+
+def noise(rng, world, where):
+    std = operand(rng, world, where)
+    return ref.Noise(where, std if isinstance(std, sel.Array) else abs(std), seed(rng))
+
+
+def project_out(rng, world, where):
+    vectors = directions(rng, world, where)
+    return ref.Zero(where) if vectors is None else ref.ProjectOut(where, vectors)
+
+
+def apply(rng, world, where):
+    # Along keys, a function sees the padding and the other answer's tokens too.
+    return ref.Apply(where, "tanh" if has_keys(where) else rng.choice(list(ref.FUNCTIONS)))
 
 
 EDITS = {
-    "zero": lambda world, where: st.just(ref.Zero(where)),
-    "add": lambda world, where: st.builds(ref.Add, st.just(where), operands(world, where)),
-    "scale": lambda world, where: st.builds(ref.Scale, st.just(where), operands(world, where)),
-    "noise": noises,
-    "project_out": projections,
-    "apply": functions,
-    "patch": patches,
-    "mean": means,
+    "patch": patch,
+    "mean": mean,
+    "zero": lambda rng, world, where: ref.Zero(where),
+    "add": lambda rng, world, where: ref.Add(where, operand(rng, world, where)),
+    "scale": lambda rng, world, where: ref.Scale(where, operand(rng, world, where)),
+    "set": lambda rng, world, where: ref.Set(where, operand(rng, world, where)),
+    "last_token": last_token,
+    "noise": noise,
+    "project_out": project_out,
+    "apply": apply,
 }
+KINDS = (*EDITS, "patch", "patch", "mean")  # each as often as it is to be drawn
 
 
-@st.composite
-def edits(draw, world, sites=None, without=(), where=None):
-    kinds = [kind for kind in (*EDITS, "patch", "patch", "mean") if kind not in without]
-    where = where or draw(some_selection(world, sites))
-    return draw(EDITS[draw(st.sampled_from(kinds))](world, where))
+def edit(rng, world, where, kinds=KINDS):
+    return EDITS[rng.choice(kinds)](rng, world, where)
 
 
-@st.composite
-def swept_edits(draw, world, sites=None, without=()):
-    """One edit, or two of one selection to make an axis of."""
-    first = draw(edits(world, sites, without))
-    more = [draw(edits(world, without=without, where=first.where))] if often(draw, 0.2) else []
-    return [first, *more]
-
-
-@st.composite
-def metrics(draw, world):
-    name = draw(st.sampled_from(METRICS + (STEEP_METRICS if world.dtype == "float32" else ())))
-    rng = np.random.default_rng(draw(seeds))
-    lengths = draw(st.sampled_from([(1, 1, 1), (3, 1, 2)]))
-    return Metric(name, *([rng.integers(0, 101, n).tolist() for n in lengths] for _ in range(2)))
-
-
-@st.composite
-def overs(draw, world, where):
+def over(rng, world, where):
     """Axes to sweep, of which one may be a list of selections to take as cells."""
-    sizes, has_given = world.common_sizes(where.sites), often(draw, 0.4)
-    axes = [
-        axis
-        for axis in ("position", "key_position", "layer", *sel.UNITS)
-        if axis in sizes and not any("generated" in at.listed(axis) for at, _ in where.leaves())
-    ]
-    most = 2 if has_given else 3
-    axes = draw(st.lists(st.sampled_from(axes), max_size=most, unique=True)) if axes else []
+    sizes, has_given = world.common_sizes(where.sites), often(rng, 0.3)
+    axes = [axis for axis in (*sel.TOKEN_AXES, "layer", *sel.UNITS) if axis in sizes]
+    # A sweep has no cell for the generated tokens.
+    if any(map(where.names_generated, where.sites)):
+        axes.remove("position")
+    if "key_position" in axes and any(
+        "generated" in a.listed("key_position") for a, _ in where.leaves()
+    ):
+        axes.remove("key_position")
+    count = rng.randint(0, 2) if has_given else rng.randint(1, 3)
+    axes = rng.sample(axes, min(count, len(axes)))
     if axes and not has_given:
         return tuple(axes)
-    cells = draw(st.lists(selections(world, sorted(where.sites), 1), min_size=1, max_size=3))
-    cells = [cell for cell in cells if touched(world, sel.And(where, cell))]
+    cells = [combination(rng, world, sorted(where.sites), 1) for _ in range(rng.randint(1, 3))]
+    cells = [cell for cell in cells if world.touched(sel.And(where, cell))]
     if "position" in axes:
-        # Such a sweep has no cell for the generated tokens, and takes one list of positions.
         cells = [cell for cell in cells if not any(map(cell.names_generated, cell.sites))]
-        if states_positions(where):
+        if states_positions(where):  # it takes one list of positions
             cells = [cell for cell in cells if not states_positions(cell)]
-    axes.insert(draw(st.integers(0, len(axes))), cells or [sel.At(min(where.sites))])
+    axes.insert(rng.randint(0, len(axes)), cells or [sel.At(min(where.sites))])
     return tuple(axes)
 
 

@@ -1,6 +1,9 @@
 """The plain reference's values, written as a user of the package would write them."""
 
+import collections
+import dataclasses
 import functools
+import json
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +14,7 @@ import tiny
 from penzai import pz
 
 import jaxinterp as ji
+from jaxinterp.loading.families import make_spec
 
 FUNCTIONS = {
     "tanh": pz.nx.nmap(jax.jit(jnp.tanh)),
@@ -18,6 +22,8 @@ FUNCTIONS = {
     "with_sum": lambda x: x + 0.3 * x.untag("position").sum(),
 }
 
+FEATURES = 40  # in each dictionary
+Coding = collections.namedtuple("Coding", "name reads writes size")
 # None has a k or a threshold, where rounding could make a feature jump.
 DICTIONARIES = {
     "stream": {"features": {"site": "resid_post", "subtract_bias": True}},
@@ -32,14 +38,26 @@ DICTIONARIES = {
 
 
 @functools.cache
-def model(family, dtype):
-    """A family's tiny model. "llama+z" has the `DICTIONARIES` of "z" in every layer."""
-    family, _, kind = family.partition("+")
-    found = ji.load(tiny.folder(family), dtype=dtype)
-    for name, options in DICTIONARIES.get(kind, {}).items():
-        for layer in range(found.spec.layers):
-            found = found.attach(tiny.dictionary(found, layer=layer, **options), name)
-    return found
+def model(family, dictionaries, dtype):
+    """A family's tiny model, with one kind of `DICTIONARIES` in every layer, or with none."""
+    loaded = tiny.load(family) if dtype == "float32" else ji.load(tiny.folder(family), dtype=dtype)
+    for name, options in DICTIONARIES.get(dictionaries, {}).items():
+        for layer in range(loaded.spec.layers):
+            loaded = loaded.attach(
+                tiny.dictionary(loaded, layer=layer, size=FEATURES, **options), name
+            )
+    return loaded
+
+
+@functools.cache
+def spec(family, dictionaries):
+    """What the reference reads of that model's spec, with no model loaded."""
+    plain = make_spec(json.loads((tiny.folder(family) / "config.json").read_text()))
+    codings = [
+        Coding(name, options["site"], options.get("writes", options["site"]), FEATURES)
+        for name, options in DICTIONARIES.get(dictionaries, {}).items()
+    ]
+    return dataclasses.replace(plain, dictionaries=tuple(codings))
 
 
 def prompts(given):
@@ -58,21 +76,31 @@ def position(given):
     return ji.named(np.array(given), "prompt") if isinstance(given, tuple) else given
 
 
-def selection(given):
+def mask(world, site, given):
+    if given is None or not given.from_recording:
+        return array(given)
+    recording = world.model.record(prompts(world.prompts), ji.at(site))
+    first = {axis: 0 for axis in recording.named_shape if axis not in given.sizes}
+    return 0 * recording[first] + array(given) > 0.5
+
+
+def selection(world, given, **more):
     match given:
         case sel.At(site, indices, flags):
             indices = {a: position(i) if "position" in a else i for a, i in indices.items()}
-            return ji.at(site, **indices, mask=array(flags))
+            return ji.at(site, **indices, **more, mask=mask(world, site, flags))
+        case sel.PromptOnly(at, _):
+            return selection(world, at, position="prompt")
         case sel.Not(part):
-            return ~selection(part)
+            return ~selection(world, part)
         case sel.Or(a, b):
-            return selection(a) | selection(b)
+            return selection(world, a) | selection(world, b)
         case sel.And(a, b):
-            return selection(a) & selection(b)
+            return selection(world, a) & selection(world, b)
 
 
-def edit(model, given):
-    where = selection(given.where)
+def edit(world, given):
+    where = selection(world, given.where)
     match given:
         case ref.Zero():
             return ji.zero(where)
@@ -80,29 +108,41 @@ def edit(model, given):
             return ji.add(where, array(given.value))
         case ref.Scale():
             return ji.scale(where, array(given.value))
+        case ref.Set():
+            return ji.patch(where, array(given.value))
         case ref.Noise():
             return ji.noise(where, array(given.value), given.seed)
         case ref.ProjectOut():
             return ji.project_out(where, array(given.directions))
         case ref.Apply():
             return ji.apply(where, FUNCTIONS[given.name])
+        case ref.LastToken():
+            last = union(ji.at(site, position=-1) for site in sorted(given.where.sites))
+            values = world.model.record(prompts(given.others), last)
+            return (ji.mean if given.averaged else ji.patch)(where, values)
+        case ref.Misplaced():
+            values = world.model.record(prompts(world.prompts), selection(world, given.recorded))
+            return (ji.mean if given.averaged else ji.patch)(where, values)
         case ref.Patch():
             options = {"subspace": array(given.subspace), "weight": array(given.weight)}
-            return ji.patch(where, others(model, given), **options)
+            return ji.patch(where, others(world, given), **options)
         case ref.Mean():
-            return ji.mean(where, others(model, given))
+            return ji.mean(where, others(world, given))
 
 
-def others(model, given):
+def union(selections):
+    return functools.reduce(lambda a, b: a | b, selections)
+
+
+def others(world, given):
     """The source or reference prompts of an edit, in the form that it asks for."""
-    texts, form = prompts(given.others), given.given_as
+    model, texts, form = world.model, prompts(given.others), given.given_as
     if form == "prompts":
         return texts
     if form.startswith("own"):
-        where = selection(given.where)
+        where = selection(world, given.where)
     else:
-        parts = [whole_site(model, site, "reordered" in form) for site in sorted(given.where.sites)]
-        where = functools.reduce(lambda a, b: a | b, parts)
+        where = union(whole_site(model, s, "reordered" in form) for s in sorted(given.where.sites))
     values = (model.record_mean if "mean" in form else model.record)(texts, where)
     if "times 1" not in form:
         return values

@@ -1,91 +1,96 @@
-"""The fast sweep against one plain float64 pass per cell. JAXINTERP_CASES=500 draws more cases."""
+"""Each saving of a sweep, at work and against one plain float64 pass per cell."""
 
 import itertools
-import os
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
+import plain_edits as ref
 import pytest
 import tiny
+from language import checks, examples, spelling
 from plain import Plain
-from sweeps.cases import Case, draw
+from plain_selections import At, Prompt
 
 import jaxinterp as ji
-from jaxinterp.engine import forward, readout
+from jaxinterp.engine import forward
+from jaxinterp.sweeps import savings
+from jaxinterp.sweeps.base_run import BaseRun
 from jaxinterp.sweeps.problem import pose
 
-COUNT = int(os.environ.get("JAXINTERP_CASES", "32"))
 pytestmark = pytest.mark.filterwarnings("ignore:.*rounding noise")
+LENGTHS, EVERY_CELL = (5, 3, 4), 45
+NEURONS, HEADS = At("mlp_post", {"neuron": [40, 3, 7]}), At("z")
+PATCHED_HEADS = examples.sweep_of(
+    "llama", lambda others: ref.Patch(HEADS, others), "logit_diff", ("layer", "head")
+)
 
 
-def check(case, **more):
-    arguments, options = case.arguments()
-    found = ji.sweep(*arguments, **options | more)
-    values, baseline = case.expected()
-    assert found.dims == (*case.over, "prompt")
-    assert {axis: found[axis].values.tolist() for axis in case.over} == case.coords()
-    np.testing.assert_allclose(found.baseline, baseline, atol=1e-4, rtol=1e-4)
-    np.testing.assert_allclose(found, values, atol=1e-4, rtol=1e-4)
+def check(example):
+    assert checks.check(example, EVERY_CELL) == "compared"
 
 
-@pytest.fixture(autouse=True)
-def small_vocabulary_blocks(monkeypatch):
-    monkeypatch.setattr(readout, "VOCAB_BLOCK", 40)
+def posed(example):
+    world, options = example.world, checks.options(example)
+    prompts, edit = spelling.prompts(world.prompts), spelling.edit(world, example.edits[0])
+    return pose(world.model, prompts, edit, options["over"], options["metric"])
 
 
-@pytest.mark.parametrize("drawn", list(draw(COUNT)), ids=lambda d: "-".join(map(str, d)))
-def test_sweep_equals_one_pass_per_cell(drawn):
-    check(Case(*drawn))
+def prompt_list(*rows):
+    return [Prompt(tuple(tokens), {}, row) for row, tokens in enumerate(rows)]
 
 
+def with_prompts(example, prompts, edit):
+    return replace(example, world=replace(example.world, prompts=prompts), edits=[edit])
+
+
+# One family of each wiring. Gemma's is in test_gemma.py.
 @pytest.mark.parametrize(
-    ("seed", "family", "edit", "metric"),
+    ("family", "edit", "metric", "is_rank_one"),
     [
-        (0, "gpt_neox", "patch", "indirect_effect"),
-        (1, "olmo2", "mean", "logit_diff"),
-        (2, "llama", "zero", "log_prob"),
-        (3, "gpt2", "add", "loss"),
-        (4, "qwen3", "scale", "logit_diff"),
-        (5, "gptj", "patch", "log_prob"),
+        ("gpt_neox", lambda others: ref.Patch(NEURONS, others), "indirect_effect", True),
+        ("olmo2", lambda others: ref.Mean(NEURONS, others, lengths=LENGTHS), "logit_diff", False),
+        ("gpt2", lambda _: ref.Add(NEURONS, 0.5), "loss", True),
+        ("qwen3", lambda _: ref.Scale(NEURONS, -0.5), "log_prob", True),
+        ("gptj", lambda _: ref.Zero(NEURONS), "log_prob", True),
     ],
 )
-def test_single_neurons(seed, family, edit, metric):
-    check(Case(seed, family, "mlp_post", edit, metric, over=("layer", "position", "neuron")))
+def test_single_neurons(family, edit, metric, is_rank_one):
+    over = "layer", "position", "neuron"
+    example = examples.sweep_of(family, edit, metric, over, several_tokens=family == "gpt_neox")
+    assert savings.edits_one_neuron(posed(example))
+    assert savings.stays_rank_one(posed(example)) == is_rank_one
+    check(example)
 
 
 def test_prompts_are_split_to_fit_the_budget():
-    check(Case(1, "llama", "z", "patch", "logit_diff", over=("layer", "head")), memory="90kB")
+    with mock.patch.object(BaseRun, "_run", autospec=True, side_effect=BaseRun._run) as runs:
+        check(replace(PATCHED_HEADS, memory=40_000, compiles_less=False))
+    assert runs.call_count > 1
 
 
-def test_a_prefix_that_the_prompts_share_is_run_once(monkeypatch):
-    monkeypatch.setattr(forward, "WORTH_SHARING_FLOPS", 0)
-    case = Case(0, "llama", "z", "mean", "log_prob", over=("layer", "head"))
-    case.prompts = [[5, 6, *prompt[2:]] for prompt in case.prompts[:1]] * 2 + case.prompts[2:]
-    case.lengths, case.chosen["position"], case.fixed = list(map(len, case.prompts)), [-1], None
-    check(case)
-
-
-@pytest.mark.parametrize(
-    "drawn",
-    list(draw(COUNT // 2, ("logit_diff", "indirect_effect", "log_prob", "loss", "function"))),
-    ids=lambda d: "-".join(map(str, d)),
-)
-def test_attribution_is_the_derivative_of_the_sweep(drawn):
-    case = Case(*drawn)
-    arguments, options = case.arguments()
-    (up, baseline), (down, _) = case.expected(1e-5), case.expected(-1e-5)
-    found = ji.attribute(*arguments, **options)
-    np.testing.assert_allclose(found, baseline + (up - down) / 2e-5, atol=2e-4, rtol=2e-4)
+def test_a_prefix_that_the_prompts_share_is_run_once():
+    prompts = prompt_list([5, 6, 7, 8, 9], [5, 6, 7, 8, 10], [11, 12, 13, 14])
+    example = with_prompts(PATCHED_HEADS, prompts, ref.Zero(At("z", {"position": -1})))
+    with mock.patch.object(forward, "run_past", wraps=forward.run_past) as prefixes:
+        check(replace(example, shares_prefixes=True))
+    assert {len(call.args[1]) for call in prefixes.call_args_list} == {2}  # rows, for three prompts
 
 
 def test_a_mean_skips_the_tokens_that_all_references_share():
-    case = Case(0, "llama", "z", "mean", "log_prob", over=("layer", "head"))
-    case.lengths, case.chosen, case.fixed = [6, 6, 6], {}, None
-    case.prompts = [[5, 6, 7, *case.tokens(3)] for _ in range(3)]
-    case.sources = [[5, 6, third, *case.tokens(3)] for third in (7, 8, 7)]
-    case.caches = [case.plain.cache(source) for source in case.sources]
-    check(case)
-    arguments, options = case.arguments()
-    assert set(pose(*arguments, case.over, options["metric"]).cells.start) == {2, 5}
+    prompts = prompt_list([5, 6, 7, 8, 9], [5, 6, 7, 10, 11], [5, 6, 7, 12, 13])
+    references = prompt_list([5, 6, 7, 20, 21], [5, 6, 8, 22, 23], [5, 6, 7, 24, 25])
+    example = with_prompts(PATCHED_HEADS, prompts, ref.Mean(HEADS, references, lengths=(5, 5, 5)))
+    check(example)
+    assert set(posed(example).cells.start) == {2, 4}
+
+
+@pytest.mark.parametrize("over", [("layer", "position"), ("position",)])
+def test_the_first_layer_skips_tokens_that_the_source_shares(over):
+    prompts = PATCHED_HEADS.world.prompts
+    sources = prompt_list(*([(p.tokens[0] + 1) % 101, *p.tokens[1:]] for p in prompts))
+    example = replace(PATCHED_HEADS, edits=[ref.Patch(At("resid_pre"), sources)], over=over)
+    check(example)
 
 
 def test_given_selections_and_a_mask_per_prompt():
@@ -114,21 +119,16 @@ def test_given_selections_and_a_mask_per_prompt():
 
 
 def test_attribution_patches_its_top_cells_exactly():
-    case = Case(1, "llama", "z", "patch", "logit_diff", over=("layer", "head"))
-    arguments, options = case.arguments()
-    estimate, found = (ji.attribute(*arguments, **options, exact=n) for n in (0, 3))
+    world, options = PATCHED_HEADS.world, checks.options(PATCHED_HEADS)
+    call = world.model, spelling.prompts(world.prompts), spelling.edit(world, *PATCHED_HEADS.edits)
+    estimate, checked = (ji.attribute(*call, **options, exact=n) for n in (0, 3))
     effects = abs((estimate - estimate.baseline).mean("prompt")).values
-    chosen = found.exact.values
+    chosen = checked.exact.values
     assert chosen.sum() == 3
     assert effects[chosen].min() >= effects[~chosen].max()
-    np.testing.assert_allclose(found.values[chosen], case.expected()[0][chosen], atol=1e-4)
-    np.testing.assert_array_equal(found.values[~chosen], estimate.values[~chosen])
-
-
-@pytest.mark.parametrize("over", [("layer", "position"), ("position",)])
-def test_the_first_layer_skips_tokens_that_the_source_shares(over):
-    case = Case(0, "gpt2", "resid_pre", "patch", "logit_diff", over=over)
-    case.chosen, case.fixed = {}, None
-    case.sources = [[(prompt[0] + 1) % 101, *prompt[1:]] for prompt in case.prompts]
-    case.caches = [case.plain.cache(source) for source in case.sources]
-    check(case)
+    np.testing.assert_array_equal(checked.values[~chosen], estimate.values[~chosen])
+    for (layer, head), prompt in itertools.product(np.argwhere(chosen), world.prompts):
+        edit = PATCHED_HEADS.cells.edit({"layer": layer, "head": head})
+        unedited = checks.runner(PATCHED_HEADS, prompt, [])
+        value = checked.values[layer, head, prompt.row]
+        checks.check_cell(value, PATCHED_HEADS, prompt, edit, unedited)
