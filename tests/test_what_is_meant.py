@@ -9,7 +9,9 @@ import pytest
 
 import jaxinterp as ji
 from jaxinterp.engine import streaming
+from jaxinterp.learn.settings import Settings, Split
 from jaxinterp.model import codec
+from jaxinterp.sweeps.problem import pose
 
 PROMPTS, SOURCES, ANSWERS = ["12+34=", "1+2+3="], ["41+34=", "7+2+3="], ["46", "6"]
 METRIC = ji.metrics.log_prob(ANSWERS)
@@ -174,3 +176,10 @@ def test_a_corpus_keeps_the_ids_that_its_mask_calls_real(model):
     texts = ji.Prompts([[1, 2, end], [1, 2, 3]], attention_mask=[[1] * 3] * 2)
     (part,) = streaming.parts(codec(model), texts, False, None)
     assert part.batch.tokens.tolist() == texts.items
+
+
+def test_a_copy_of_a_held_out_prompt_is_not_trained_on(model):
+    prompts, edit = [*PROMPTS, PROMPTS[0]], ji.zero(STREAM)
+    problem = pose(model, prompts, edit, "layer", ji.metrics.log_prob([*ANSWERS, ANSWERS[0]]))
+    split = Split.of(problem, [2], Settings.checked(1, 1, None, 0))
+    assert (split.training.tolist(), split.held_out.tolist()) == ([1], [2])

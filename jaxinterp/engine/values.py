@@ -70,13 +70,13 @@ def orthonormal(directions: Any, region: Region, site: str) -> jax.Array:
         size = axis_sizes(region.spec, region.batch, site)[axis]
         if rows.shape[1] != size:
             raise misfit(what, axis, rows.shape[1], size, None)
-        rows = rows.astype(jnp.promote_types(rows.dtype, jnp.float32))
-        rows = rows / jnp.linalg.norm(rows, axis=1, keepdims=True)
-        basis, triangle = jnp.linalg.qr(rows.T)
-        independent = (jnp.abs(jnp.diag(triangle)) > 1e-5).all() & (len(rows) <= size)
-        if not is_traced(independent) and not independent:
-            raise InputError("The directions must be finite, non-zero and linearly independent.")
-        return basis.T
+    xp = jnp if is_traced(rows) else np  # NumPy compiles nothing
+    rows = xp.asarray(rows, jnp.promote_types(rows.dtype, jnp.float32))
+    with np.errstate(invalid="ignore"):
+        basis, triangle = xp.linalg.qr((rows / xp.linalg.norm(rows, axis=1, keepdims=True)).T)
+    if xp is np and not (len(rows) <= size and (abs(np.diag(triangle)) > 1e-5).all()):
+        raise InputError("The directions must be finite, non-zero and linearly independent.")
+    return basis.T
 
 
 def places_by_size(axis: str, found: int, region: Region, site: str, what: str) -> Any:

@@ -57,8 +57,8 @@ class Prompts:
                 attention_mask = _rows(texts["attention_mask"])
             texts = _rows(texts["input_ids"])
         self.items = _items(texts)
-        if hasattr(index := getattr(texts, "index", None), "to_flat_index"):
-            labels = index.to_flat_index().to_numpy()
+        if hasattr(getattr(texts, "index", None), "to_flat_index"):
+            labels = texts.index.to_flat_index().to_numpy()
             if labels.dtype.kind not in "iu" or (labels != np.arange(len(labels))).any():
                 self.labels = labels
         if attention_mask is not None:

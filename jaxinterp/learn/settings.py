@@ -51,21 +51,22 @@ class Settings:
 class Split:
     training: Rows
     held_out: Rows
+    count: int  # of all prompts. A copy of one that is held out may be in neither list.
 
     @classmethod
     def of(cls, problem: Problem, held_out: HeldOut, settings: Settings) -> "Split":
-        count = len(problem.scorer.batch)
+        count, examples = len(problem.scorer.batch), _examples(problem)
         if isinstance(held_out, float | np.floating) and 0 < held_out < 1:
-            chosen = _drawn(_examples(problem), float(held_out), settings.generator("split"))
+            chosen = _drawn(examples, float(held_out), settings.generator("split"))
         else:
             chosen = _listed(held_out, count)
-        training = np.setdiff1d(np.arange(count), chosen)
+        training = np.flatnonzero(~np.isin(examples, examples[chosen]))
         if not len(training):
             raise InputError(
                 f"held_out={held_out!r:.80} leaves none of the {count} prompts to train on. Give "
                 "more prompts that differ, or hold out fewer."
             )
-        return cls(training, chosen)
+        return cls(training, chosen, count)
 
     def minibatches(self, settings: Settings) -> list[Rows]:
         """The training prompts, dealt out at random. The last is filled up from the first."""
@@ -75,7 +76,7 @@ class Split:
 
     def shuffled(self, settings: Settings) -> Rows:
         """Whose targets each prompt takes in the control. The held-out prompts keep their own."""
-        order = np.arange(len(self.training) + len(self.held_out))
+        order = np.arange(self.count)
         order[self.training] = settings.generator("shuffle").permutation(self.training)
         return order
 
