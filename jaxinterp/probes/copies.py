@@ -54,12 +54,10 @@ def by_values(values: xr.DataArray) -> Copies:
         positions = range(values.sizes["position"])
         return np.hstack([by_values(values.isel(position=index)) for index in positions])
     x, rng = values.values, np.random.default_rng(0)
-    points = checked_values(
-        sum(
-            x[probe].astype(np.float32) @ rng.standard_normal((x.shape[-1], _DIRECTIONS), "f4")
-            for probe in np.ndindex(x.shape[:-2])
-        )
-    )
+    points = np.zeros((x.shape[-2], _DIRECTIONS))
+    for probe in np.ndindex(x.shape[:-2]):
+        directions = rng.standard_normal((x.shape[-1], _DIRECTIONS), np.float32)
+        points += checked_values(x[probe]) @ directions
     points, distinct = np.unique(points, axis=0, return_inverse=True)
     eps = float(jnp.finfo(x.dtype).eps) if jnp.issubdtype(x.dtype, jnp.floating) else 0
     radii = max(3e-5, 2 * eps) * np.linalg.norm(points, axis=1)

@@ -1,4 +1,4 @@
-"""Splitting the prompts, and training many linear probes at once."""
+"""Training many linear probes on the same examples."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pandas as pd
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
@@ -19,6 +18,7 @@ from jaxinterp.engine.jobs import Need
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.nn.context import AnyArray
 from jaxinterp.nn.sharding import axis_size, replicate, split_work, to_host
+from jaxinterp.probes.splits import split
 
 # Training is short and gradients fade fast. With the usual b2 the first ones would freeze the rest.
 _ADAM = optax.scale_by_adam(b2=0.9)
@@ -131,20 +131,8 @@ def make_task(
         classes, y = np.unique(labels, return_inverse=True)
     rng = np.random.default_rng(settings.seed)
     copies = np.arange(count)[:, None] if copies is None else copies
-    if prompt_of is not None:
-        groups = _same_prompts(prompt_of, copies[:, 0])
-    else:
-        groups = _groups(copies, y, 2 if classes is None else len(classes))
-    _, firsts = np.unique(groups, return_index=True)
-    held_out = round(len(firsts) * settings.held_out)
-    if classes is None or prompt_of is not None:
-        sides = np.split(rng.permutation(len(firsts)), [held_out])
-    else:
-        sides = list(_split_by_class(y[firsts], held_out, rng))
-    test, train = (_members(groups, side) for side in sides)
-    if prompt_of is not None:
-        # Prompts that begin alike have tokens that are copies, such as BOS.
-        test, train = test[~np.isin(copies[test], copies[train])[:, 0]], np.sort(train)
+    class_count = None if classes is None else len(classes)
+    test, train = split(y, class_count, prompt_of, copies, settings.held_out, rng)
     has_copies = len(np.unique(copies, axis=0)) < count
     can_score = len(set(y[test])) >= (2 if classes is None else 1)
     if has_copies and classes is not None:
@@ -164,51 +152,6 @@ def make_task(
     epochs = [rng.permutation(train) for _ in range(steps * batch // len(train) + 1)]
     batches = np.concatenate(epochs)[: steps * batch].reshape(-1, batch)
     return Task(labels, classes, y, shuffled, train, np.sort(test), batches)
-
-
-def _groups(
-    copies: Int[np.ndarray, "example position"], y: np.ndarray, classes: int
-) -> Int[np.ndarray, " example"]:
-    """Number the sets of prompts that stay on one side, in order of their first."""
-    groups = np.unique(copies, axis=0, return_inverse=True)[1]
-    for column in copies.T:
-        # All positions share one split. If an early token decides the label, and each class has
-        # several such tokens, a probe could know them by heart.
-        distinct = len(set(column))
-        decides = len(set(zip(column, y, strict=True))) == distinct
-        if decides and 5 * classes <= distinct < len(set(groups)):
-            groups = column
-    # Where all prompts are alike, there is nothing to know by heart.
-    return pd.factorize(groups)[0] if len(set(groups)) > 1 else np.arange(len(y))
-
-
-def _same_prompts(
-    prompt_of: Int[np.ndarray, " example"], copies: Int[np.ndarray, " example"]
-) -> Int[np.ndarray, " example"]:
-    """A prompt's tokens say much of each other, so stay together, and with the prompt's copies."""
-    prompts = pd.Series(copies).groupby(prompt_of).agg(tuple)
-    return pd.factorize(prompts)[0][prompts.index.get_indexer(prompt_of)]
-
-
-def _members(groups: Int[np.ndarray, " example"], chosen: np.ndarray) -> np.ndarray:
-    """The examples of some groups, in the order of those."""
-    places = pd.Index(chosen).get_indexer(groups)
-    return np.argsort(places, kind="stable")[(places < 0).sum() :]
-
-
-def _split_by_class(
-    y: np.ndarray, held_out: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Held-out and training prompts, with each class's share of the first right to within one.
-
-    The prompts are lined up by class and taken at even steps, so each is as likely to be held out
-    as any other, however rare its class.
-    """
-    shuffled = rng.permutation(len(y))
-    class_order = rng.permutation(y.max() + 1)
-    lined_up = shuffled[np.argsort(class_order[y[shuffled]], kind="stable")]
-    steps = (np.arange(held_out) * len(y) + rng.integers(len(y))) // max(held_out, 1)
-    return lined_up[steps], np.delete(lined_up, steps)
 
 
 def probe_need(task: Task, width: int) -> Need:
@@ -345,7 +288,7 @@ def _step(
 ) -> tuple[Params, optax.OptState]:
     """One step of Adam for all probes."""
     x, y, shares = minibatch
-    x = split_work(mesh, x.swapaxes(0, 1)).swapaxes(0, 1)
+    x = split_work(mesh, jnp.swapaxes(x, 0, 1)).swapaxes(0, 1)
     gradient = jax.grad(lambda probe, x: _loss(probe, (x, y, shares), l2, regress))
     updates, state = _ADAM.update(jax.vmap(gradient)(params, x), state)
     return jax.tree.map(lambda p, update: p - rate * update, params, updates), state
@@ -376,7 +319,7 @@ def _lbfgs_round(
 
     That share comes from the slopes, which keep their digits near the optimum, unlike the loss.
     """
-    batch = split_work(mesh, batch[0]), *batch[1:]
+    batch = split_work(mesh, jnp.asarray(batch[0])), *batch[1:]
     evaluate = jax.value_and_grad(lambda probe: _loss(probe, batch, l2, regress))
 
     def step(_: int, carried: tuple[Any, ...]) -> tuple[Any, ...]:
