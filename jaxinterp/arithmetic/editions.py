@@ -19,7 +19,7 @@ NOTICE = (
     "This folder is of edition 1, the first release's method, so its recorded settings are used "
     "and the later stages and corrections are left out. Choose a new folder to get them."
 )
-_NO_SETTINGS = ("weights", "model", "heuristics=")  # a manifest's other keys
+_NO_SETTINGS = ("weights", "portable_weights", "model", "heuristics=")  # a manifest's other keys
 
 Settings = TypeVar("Settings", bound=StudySettings)
 

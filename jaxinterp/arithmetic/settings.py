@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from jaxinterp.errors import InputError
+from jaxinterp.files.text import report_hidden
 
 Operator = Literal["+", "-", "*", "/"]
 Place = Literal["thousands", "hundreds", "tens", "units"]
@@ -89,6 +90,7 @@ class PromptSettings:
                 f"prompts.template is {self.template!r}. It needs {{op1}}, {{operator}} and "
                 "{op2} once each, in that order, then a sign such as '='. Double any other brace."
             )
+        report_hidden(self.template, "prompts.template")
         _at_least(self, "prompts.", 0, "min_operand", "min_result")
         _at_least(self, "prompts.", -1, "operands_above", "results_above")
         _at_least(self, "prompts.", 2, "discovery", "evaluation")

@@ -28,7 +28,7 @@ from jaxinterp.files.owned import FIGURES, REPORT, check_outputs
 from jaxinterp.loading.networks import check_dtype
 from jaxinterp.model import Model
 from jaxinterp.report import Section, write_report
-from jaxinterp.storage.identity import weights_digest
+from jaxinterp.storage.identity import weights_identity
 
 
 def run_study(
@@ -73,9 +73,9 @@ def run_study(
     runs: dict[str, OperatorRun] = {
         op: OperatorRun(model, grids, op, settings, stages, own) for op in settings.operators
     }
-    weights = weights_digest(model.network)
-    with StudyFolder(out, {"weights": weights, **identity}, None):
-        return _study(runs, settings, weights, problem, stages, out)
+    weights = weights_identity(model.network)
+    with StudyFolder(out, {**weights, **identity}, None):
+        return _study(runs, settings, weights["weights"], problem, stages, out)
 
 
 def study_settings(
