@@ -19,8 +19,8 @@ import jaxinterp as ji
 from jaxinterp.circuits import EdgeCircuit, attribute_edges, faithfulness, path_patch
 
 LATE = [[5, 17, 42, 8, 11, 23], [61, 2, 77, 31], [4, 4, 90, 56, 1]]  # share a prefix with TOKENS
-# One of each wiring and each norm of queries and keys; olmo3 has windows, and qwen2 biases.
-FAMILIES = ("gpt2", "qwen2", "qwen3", "gpt_neox", "gptj", "olmo3", "gemma2")
+# One of each wiring and each norm of queries and keys; gemma2 has windows, and qwen2 biases.
+FAMILIES = ("gpt2", "qwen2", "qwen3", "gpt_neox", "gptj", "olmo2", "gemma2")
 
 
 def check_scores(model, scores, sources, score, shares, following=((), (), ())):
@@ -73,7 +73,7 @@ def test_all_edges_give_the_base_none_the_source_and_some_the_plain_result(famil
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_scores_are_finite_differences(family):
-    model, steps = tiny.load(family), 2 if family == "olmo3" else None
+    model, steps = tiny.load(family), 2 if family == "olmo2" else None
     scores = attribute_edges(model, TOKENS, source=OTHERS, metric=METRIC, steps=steps)
     check_scores(model, scores, OTHERS, logit_diff, [0, 0.5] if steps else [1])
     base = [logit_diff(row, Plain(model).logits(tokens)) for row, tokens in enumerate(TOKENS)]
@@ -123,7 +123,7 @@ def test_a_users_metric_sees_all_prompts_though_they_run_in_chunks(monkeypatch):
 
 
 def test_leaving_out_one_edge_is_patching_that_path():
-    model = tiny.load("olmo3")
+    model = tiny.load("olmo2")
     edges = set(every_edge(model.spec))
     circuits = {head: EdgeCircuit(edges - {(f"head0.{head}", "k2.0")}) for head in range(4)}
     edit, to = ji.patch(ji.at("z", layer=0), source=OTHERS), ji.at("k", layer=2, head=0)

@@ -1,8 +1,11 @@
 import dataclasses
+from functools import partial
 
 import numpy as np
 import pytest
 import tiny
+from language import one_shape
+from plain import Plain
 
 import jaxinterp as ji
 from jaxinterp.circuits import Circuit, faithfulness
@@ -24,6 +27,12 @@ CIRCUITS = {
 }
 
 
+@pytest.fixture(scope="module", autouse=True)
+def tiles_of_one_shape():
+    with one_shape.tiles():
+        yield
+
+
 def kept_by_hand(name):
     """Masks [layer, position, head] and [layer, position, neuron] of what runs as usual."""
     heads, neurons = np.zeros((3, 6, 4), bool), np.zeros((3, 6, 48), bool)
@@ -43,21 +52,24 @@ def kept_by_hand(name):
 
 
 def top_tokens(model):
-    return model.run_with_hooks(TOKENS)[:, -1].argmax(-1).tolist()
+    return [int(Plain(model).logits(tokens)[-1].argmax()) for tokens in TOKENS]
 
 
 def plain(model, name, ablation, answers):
-    heads, neurons = kept_by_hand(name)
-    _, cache = model.run_with_cache(OTHERS)
+    reference, (heads, neurons) = Plain(model), kept_by_hand(name)
+    caches, kept = (
+        [reference.cache(other) for other in OTHERS],
+        {"z": heads[..., None], "mlp_post": neurons},
+    )
 
-    def ablate(value, hook):
-        other = np.asarray(cache[hook.name])
-        fill = {"mean": other.mean(0), "zero": 0, "resample": other}[ablation]
-        kept = heads[hook.layer(), ..., None] if value.ndim == 4 else neurons[hook.layer()]
-        return np.where(kept, value, fill)
+    def ablate(row, site, layer, value):
+        if site not in kept:
+            return value
+        others = np.array([cache[site, layer] for cache in caches])
+        fill = {"mean": others.mean(0), "zero": 0, "resample": others[row]}[ablation]
+        return np.where(kept[site][layer], value, fill)
 
-    hooks = [(lambda name: name.endswith(("hook_z", "hook_post")), ablate)]
-    logits = np.asarray(model.run_with_hooks(TOKENS, fwd_hooks=hooks))[:, -1]
+    logits = np.array([reference.logits(TOKENS[row], partial(ablate, row))[-1] for row in range(2)])
     logits = logits - logits.mean(-1, keepdims=True)
     return logits[range(2), answers] / logits.max(-1)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tiny
+from language import one_shape
 from plain import Plain, log_softmax
 
 import jaxinterp as ji
@@ -18,10 +19,16 @@ METRIC = ji.metrics.logit_diff(ANSWERS, DISTRACTORS)
 ALL = np.s_[:]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def tiles_of_one_shape():
+    with one_shape.tiles():
+        yield
+
+
 def several_passes(plain, tokens, source, senders, receivers, through_mlps=False, following=()):
     """Logits, for senders and receivers given as {(site, layer): index into [position, ...]}."""
     whole = [*tokens, *following]
-    base, other, noted = plain.cache(whole), plain.cache(source), {}
+    base, other, noted = plain.cache(whole), plain.cache([*source, *following]), {}
 
     def first(site, layer, value):
         noted[site, layer] = value
@@ -29,7 +36,7 @@ def several_passes(plain, tokens, source, senders, receivers, through_mlps=False
             value = base[site, layer]
         if (site, layer) in senders:
             value, index = value.copy(), senders[site, layer]
-            value[: len(tokens)][index] = other[site, layer][index]
+            value[index] = other[site, layer][index]
         return value
 
     def second(site, layer, value):
@@ -55,7 +62,8 @@ def check(found, expected):
     assert np.abs(expected - found.baseline.values).max() > 5e-3
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+# One of each wiring and each norm of queries and keys. The last has windows too.
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "gptj", "olmo2", "gemma3_text"])
 def test_heads_and_mlps_to_every_kind_of_receiver(family):
     model = tiny.load(family)
     plain, heads = Plain(model), [(layer, head) for layer in range(3) for head in range(4)]
@@ -104,7 +112,7 @@ def test_positions_and_answers_of_several_tokens():
     plain, expected = Plain(model), np.full((6, 2), np.nan)
     for row, (tokens, source, answer) in enumerate(zip(TOKENS, OTHERS, answers, strict=True)):
         for position in range(-len(tokens), 0):
-            senders, receivers = {("embed", None): position}, {("v", 1): np.s_[:, 0]}
+            senders, receivers = {("embed", None): position + len(tokens)}, {("v", 1): np.s_[:, 0]}
             logits = several_passes(
                 plain, tokens, source, senders, receivers, following=answer[:-1]
             )

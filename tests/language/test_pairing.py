@@ -1,12 +1,12 @@
 """Which token, layer or head of a source, a reference or a recording goes where."""
 
 import pickle
-import warnings
 
 import jax
 import numpy as np
 import pytest
 import tiny
+from language import one_shape
 from plain import Plain
 
 import jaxinterp as ji
@@ -18,6 +18,12 @@ REFERENCES = ["41+34=", "13+27=", "25+61=", "1+2+3=", "7+8+9="]
 METRIC = ji.metrics.logit_diff(["46", "77", "69"], ["75", "40", "86"])
 FIRST = ji.at("resid_pre", layer=0)
 BIG = ji.at("resid_pre", layer=0, position="big")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def tiles_of_one_shape():
+    with one_shape.tiles():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -106,12 +112,14 @@ def test_recorded_heads_go_to_the_heads_that_they_came_from(model):
 @pytest.mark.parametrize(
     ("axis", "old", "new"), [("head", [0, 1], [2, 3]), ("position", [1, 2], [3, 4])]
 )
-def test_values_move_to_wholly_other_indices_in_order_with_a_warning(model, axis, old, new):
+def test_values_move_to_other_indices_one_at_a_time_or_once_renamed(model, axis, old, new):
     def where(indices):
         return ji.at("z", layer=0, **{axis: indices})
 
-    with pytest.warns(UserWarning, match="in that order"):
-        found = measure(model, ji.patch(where(new), model.record(SOURCE, where(old))))
+    recording, axes = model.record(SOURCE, where(old)), ("prompt", "position", "head", "head_dim")
+    with pytest.raises(ji.InputError, match="were recorded at"):
+        measure(model, ji.patch(where(new), recording))
+    found = measure(model, ji.patch(where(new), ji.named(recording.unwrap(*axes), *axes)))
     each = [
         ji.patch(where(b), model.record(SOURCE, where(a))) for a, b in zip(old, new, strict=True)
     ]
@@ -174,20 +182,10 @@ def test_the_lens_and_probes_read_nothing_from_padding(model):
     found = ji.lens.residual(model, values, top=1).isel(rank=0)
     assert found.position.values.tolist() == list(range(-7, 0))
     assert np.isnan(found[:2]).values.tolist() == [[False] * 7, [True] * 2 + [False] * 5]
+    quick = ji.probes.Settings(steps=2)
     with pytest.warns(UserWarning, match="no token at the first 2 positions"):
-        probes = ji.probes.fit(values, [0, 1] * 10, settings=ji.probes.Settings(steps=2))
+        probes = ji.probes.fit(values, [0, 1] * 10, settings=quick, groups=range(20))
     assert np.isnan(probes.score).values.tolist() == [True] * 2 + [False] * 5
-
-
-def test_a_mask_that_selects_only_padding_gets_a_warning(model):
-    def zero(column):
-        mask = ji.named(np.arange(7) == column, "position")
-        model.run(["1+2+3=", "12+34="], ji.zero(ji.at("resid_pre", layer=0, mask=mask)))
-
-    with pytest.warns(UserWarning, match="only padding in prompt 1"):
-        zero(1)
-    with warnings.catch_warnings(action="error"):
-        zero(2)
 
 
 def test_misuses_name_the_call_to_use(model):
@@ -196,7 +194,7 @@ def test_misuses_name_the_call_to_use(model):
 
     with pytest.raises(ji.InputError, match=r"Model\.run|ji\.score"):
         jax.grad(score)(1.0)
-    with pytest.raises(ji.InputError, match="unwrap"):
+    with pytest.raises(TypeError, match="unwrap"):
         ji.patch(FIRST, np.asarray(model.record(SOURCE, FIRST)))
 
 

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import tiny
+from language import one_shape
 from plain import Plain
 
 import jaxinterp as ji
@@ -11,6 +12,12 @@ import jaxinterp as ji
 IDS = [[5, 6, 7, 8, 9], [11, 12, 13]]
 PROMPTS = ji.Prompts(IDS, spans={"s": [range(1, 4), range(-3, -1)]})
 METRIC = ji.metrics.log_prob([[20, 21, 22], [23, 24, 25]])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def tiles_of_one_shape():
+    with one_shape.tiles():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +80,7 @@ def test_a_recording_of_some_keys_holds_those_alone(model):
         model.run(PROMPTS, ji.patch(every_key, model.record(PROMPTS, where)))
 
 
-def test_a_mean_reaches_the_generated_tokens_only_where_it_names_them(model):
+def test_a_mean_with_no_position_axis_reaches_the_generated_tokens(model):
     last = model.record(PROMPTS, ji.at("mlp_out", position=-1))
     values, plain = np.asarray(last.unwrap("layer", "prompt", "embed")).mean(1), Plain(model)
     where = ji.at("mlp_out", layer=0) | ji.at("mlp_out", layer=1, position="generated")
@@ -83,7 +90,7 @@ def test_a_mean_reaches_the_generated_tokens_only_where_it_names_them(model):
         def hook(site, layer, value, ids=ids):
             if site == "mlp_out" and layer < 2:
                 value = value.copy()
-                value[slice(len(ids), None) if layer else slice(len(ids))] = values[layer]
+                value[len(ids) if layer else 0 :] = values[layer]
             return value
 
         tokens = list(ids)
@@ -91,7 +98,7 @@ def test_a_mean_reaches_the_generated_tokens_only_where_it_names_them(model):
             tokens.append(int(plain.logits(tokens, hook)[-1].argmax()))
         expected.append(tokens[len(ids) :])
     assert model.generate(PROMPTS, ji.mean(where, last), max_tokens=4) == expected
-    prompt_only = ji.at("mlp_out", layer=0, position=range(3))
+    prompt_only = ji.at("mlp_out", layer=0, position="prompt")
     assert model.generate(PROMPTS, ji.mean(prompt_only, last), max_tokens=4) != expected
     swept = ji.sweep(model, PROMPTS, ji.mean(where, last), over="layer", metric=METRIC)
     later = ji.mean(ji.at("mlp_out", layer=1, position="generated"), last)
@@ -106,7 +113,7 @@ def test_generated_says_where_it_cannot_work(model):
         model.run(IDS, ji.zero(where))
     with pytest.raises(ji.InputError, match="none in a recording"):
         model.record(IDS, where)
-    with pytest.raises(ji.InputError, match="none for the generated"):
+    with pytest.raises(ji.InputError, match="tokens that follow the prompt"):
         model.generate(IDS, ji.patch(where, IDS))
     with pytest.raises(ji.InputError, match="no cell for the generated"):
         ji.sweep(model, IDS, ji.zero(where), over="position", metric=METRIC)

@@ -1,14 +1,18 @@
 """An axis of edits and crossed selections: with stores, shards, means, chunks and attribution."""
 
+from unittest import mock
+
 import jobs
 import noise_job
 import numpy as np
 import pytest
 import tiny
 import xarray as xr
+from language import one_shape
 
 import jaxinterp as ji
-from jaxinterp.sweeps.exact import Exact
+from jaxinterp.engine.jobs import Job
+from jaxinterp.sweeps.ledger import Ledger
 
 IDS = [[5, 6, 7, 8], [11, 12, 13], [14, 15, 16, 17]]
 PROMPTS = ji.Prompts(IDS, spans={"s": [range(2), range(1), range(1, 3)]})
@@ -27,6 +31,12 @@ def sweep(edit=None, prompts=PROMPTS, tool=ji.sweep, **options):
     return tool(tiny.load("llama"), prompts, edit or noises(), **options)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def tiles_of_one_shape():
+    with one_shape.tiles():
+        yield
+
+
 @pytest.fixture(scope="module")
 def whole():
     return sweep()
@@ -42,11 +52,12 @@ def test_each_edit_of_an_axis_gives_what_it_gives_alone(whole):
         np.testing.assert_allclose(bare.sel(std=std), alone, atol=1e-5)
 
 
-def test_shards_share_a_store_which_then_computes_nothing(whole, tmp_path, monkeypatch):
+def test_shards_share_a_store_which_then_only_checks_some_cells(whole, tmp_path):
     assert not sweep(store=tmp_path, shard=(0, 2)).attrs["complete"]
     assert sweep(store=tmp_path, shard=(1, 2)).attrs["complete"]
-    monkeypatch.setattr(Exact, "run", None)
-    again = sweep(store=tmp_path)
+    with mock.patch.object(Ledger, "write", autospec=True, side_effect=Ledger.write) as writes:
+        again = sweep(store=tmp_path)
+    assert all(call.args[0].store is None for call in writes.call_args_list)
     assert 0 < again.attrs["noise"] < 1e-4
     for found in (again, xr.load_dataarray(tmp_path, engine="zarr")):
         assert found.dims == whole.dims
@@ -74,8 +85,9 @@ def test_means_alone_are_the_means(whole, tmp_path):
 
 
 def test_noise_does_not_depend_on_how_prompts_are_chunked(whole):
-    many = ji.Prompts(IDS * 8, spans={"s": PROMPTS.spans["s"] * 8})
-    found = sweep(prompts=many, memory="200KB")
+    many = ji.Prompts(IDS * 2, spans={"s": PROMPTS.spans["s"] * 2})
+    with mock.patch.object(Job, "chunk_size", return_value=3):
+        found = sweep(prompts=many)
     np.testing.assert_allclose(found, sweep(prompts=many), atol=1e-5)
     np.testing.assert_allclose(found[..., :3], whole, atol=1e-5)
 
