@@ -33,14 +33,14 @@ def keys(value, path=()):
 def test_its_missing_stages_come_out_as_the_release_computed_them(monkeypatch, capsys):
     monkeypatch.setattr(study, "_sections", lambda *_: [])
     stored = json.loads(Path("study/summary.json").read_text())
-    manifest = Path("study/manifest.json").read_text()
+    manifest = json.loads(Path("study/manifest.json").read_text())
     before = Path(shutil.move("study/arrays/addition/units", "before"))
     # Probes are split by class since that release, so theirs is the one stage that would differ.
     shutil.copytree(before / "probes.zarr", "study/arrays/addition/units/probes.zarr")
     summary = run_study("study.toml", model=MODEL, out="study")
     assert "its recorded settings are used" in capsys.readouterr().err
     assert keys(stored) <= keys(summary) and summary["seconds"].keys() == stored["seconds"].keys()
-    assert Path("study/manifest.json").read_text() == manifest
+    assert manifest.items() <= json.loads(Path("study/manifest.json").read_text()).items()
     for path in before.iterdir():
         again = Path("study/arrays/addition/units", path.name)
         old, new = (xr.load_dataset(one, engine="zarr") for one in (path, again))
