@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxinterp.arrays import NamedArray
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.arrays import NamedArray
 
 __all__ = [
     "Metric",
@@ -85,7 +85,11 @@ def next_token(fn: Callable[[NamedArray], Any]) -> Metric:
     return Metric("next_token", fn=fn)
 
 
-def as_metric(metric: Any) -> Metric:
+# A metric of this module, or a function from the logits to one number for each prompt.
+MetricLike = Metric | Callable[..., Any]
+
+
+def as_metric(metric: MetricLike) -> Metric:
     if isinstance(metric, Metric):
         return metric
     if metric is kl or metric is loss:

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinterp import metrics
-from jaxinterp.arrays import NamedArray, named
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.files.text import report_hidden
+from jaxinterp.interventions.arrays import NamedArray, named
 from jaxinterp.interventions.prompts import Prompts
-from jaxinterp.model import Model
+from jaxinterp.model.api import Model
 
 __all__ = ["Task", "greater_than", "indirect_object", "induction"]
 

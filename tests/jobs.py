@@ -26,7 +26,7 @@ MESHES = {f"{d}x{m}": {"data": d, "model": m} for d, m in ((4, 1), (2, 2), (1, 4
 def start(job, *arguments, devices=1):
     """Run a job in a new process. Forking from a server spares each one JAX's slow import."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["jaxinterp.attribution", "jaxinterp.metrics", "pytest"])
+    context.set_forkserver_preload(["jaxinterp.sweeps.attribution", "jaxinterp.metrics", "pytest"])
     process = context.Process(target=_on_devices, args=(devices, job, *arguments))
     process.start()
     return process
@@ -172,17 +172,17 @@ def lower_70b(folder):
     from jaxinterp.planning import tools
     from jaxinterp.sweeps import tiles
     from jaxinterp.sweeps.base_run import BaseRun
-    from jaxinterp.sweeps.exact import Exact
+    from jaxinterp.sweeps.exact import ExactRunner
     from jaxinterp.sweeps.plan import Planner
-    from jaxinterp.sweeps.problem import pose
+    from jaxinterp.sweeps.problem import make_problem
 
     base, source = np.random.default_rng(0).integers(1000, size=(2, 16, 32)).tolist()
     edit, over = ji.patch(ji.at("z"), source=source), ("layer", "head")
     metric = ji.metrics.indirect_effect([1] * 16, [2] * 16)
 
     def first_tile(network):
-        problem = pose(ji.Model(network), base, edit, over, metric)
-        kind, todo = Exact(problem), np.arange(len(problem.cells))
+        problem = make_problem(ji.Model(network), base, edit, over, metric)
+        kind, todo = ExactRunner(problem), np.arange(len(problem.cells))
         planner = Planner(kind, todo, Job(costs.budget(network, "30GB")), None)
         chunk = next(planner.job.chunks(problem.scorer.batch.lengths, planner.need))
         run, tile = BaseRun(problem, chunk.rows, planner.keep), planner.plan(chunk, todo).tiles[0]
@@ -200,7 +200,7 @@ def lower_70b(folder):
     spec = card_spec("meta-llama/Meta-Llama-3-70B")
     whole, cost, weights = lowered(spec)
     # Compiling 80 layers as one program would be slow, so XLA's own count is for two.
-    short, _, short_weights = lowered(dataclasses.replace(spec, attention=spec.attention[:2]))
+    short, _, short_weights = lowered(dataclasses.replace(spec, mixers=spec.mixers[:2]))
     found = {
         "cost": cost,
         "partitioned": "num_partitions = 8" in whole.as_text(),

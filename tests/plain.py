@@ -57,7 +57,7 @@ class Plain:
     def visible(self, layer, count):
         """[query, 1, key]: where attention may look."""
         distance = np.arange(count)[:, None, None] - np.arange(count)
-        return (distance >= 0) & (distance < (self.spec.attention[layer].window or count))
+        return (distance >= 0) & (distance < (self.spec.mixers[layer].window or count))
 
     def norm(self, w, name, x):
         if self.spec.norm == "layer":
@@ -109,7 +109,7 @@ class Plain:
         return hooked
 
     def attention(self, layer, x, hook):
-        spec, w, how, n = self.spec, self.blocks[layer], self.spec.attention[layer], len(x)
+        spec, w, how, n = self.spec, self.blocks[layer], self.spec.mixers[layer], len(x)
 
         def heads(name):
             y = linear(w, name, x).reshape(n, -1, spec.head_dim)

@@ -51,7 +51,7 @@ def test_the_difference_form_adds_its_change_before_the_cap():
 def test_scores_are_recorded_and_edited_after_their_cap():
     model, where = tiny.load("gemma2"), ji.at("scores", layer=1)
     scores = model.record(PROMPTS, where).unwrap("prompt", "head", "position", "key_position")
-    assert 1.9 < np.abs(scores[:, :, -1]).max() < model.spec.attention[1].cap == 2
+    assert 1.9 < np.abs(scores[:, :, -1]).max() < model.spec.mixers[1].cap == 2
     pattern = model.record(PROMPTS, ji.at("pattern", layer=1), ji.scale(where, 10))
     pattern = pattern.unwrap("prompt", "head", "position", "key_position")
     np.testing.assert_allclose(pattern, jax.nn.softmax(10 * scores), atol=1e-4)
@@ -89,7 +89,7 @@ def test_a_null_cap_is_no_cap_and_an_absent_one_is_the_default():
     config = json.loads((tiny.folder("gemma2") / "config.json").read_text())
     del config["attn_logit_softcapping"]
     spec = make_spec(config | {"final_logit_softcapping": None})
-    assert (spec.attention[0].cap, spec.logit_cap) == (50, None)
+    assert (spec.mixers[0].cap, spec.logit_cap) == (50, None)
 
 
 def test_the_text_model_loads_under_either_name_and_is_saved_alone(tmp_path):

@@ -6,7 +6,7 @@ import xarray as xr
 from plain import Plain
 
 import jaxinterp as ji
-from jaxinterp.engine.labelled import as_recording
+from jaxinterp.resolve.labelled import as_recording
 
 PROMPTS = [[5, 9, 2, 77, 31, 8], [60, 3, 8]]
 

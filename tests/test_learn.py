@@ -115,7 +115,7 @@ def test_a_step_follows_the_gradient_of_score_however_it_is_chunked():
     given = {"source": source, "answers": answers, "rank": 2, "held_out": [5], "memory": 1}
     seen = first_gradients(functools.partial(learn.subspace, model, base, where, **given))
     order = settings.Split(np.arange(5), np.array([5]), 6).shuffled(
-        settings.Settings.checked(1, 1, None, 0)
+        settings.LearningSettings.checked(1, 1, None, 0)
     )
     assert sorted(order[:5]) == [0, 1, 2, 3, 4] != list(order[:5])
     for (start, gradient), rows in zip(seen, (range(6), order), strict=True):

@@ -35,13 +35,13 @@ def test_every_site_of_a_padded_batch_is_what_each_prompt_gives_alone(model):
     found = model.record(PROMPTS, EVERYTHING)
     assert list(found) == LLAMA_SITES
     for site, value in found.items():
-        value = np.asarray(value.unwrap(*sites.axes(site)))
+        value = np.asarray(value.unwrap(*value.named_shape))
         assert np.isfinite(value).all()
         for row, prompt in enumerate(PROMPTS):
             for (name, layer), expected in Plain(model).cache(prompt).items():
                 if name == site:
                     own = (value if layer is None else value[layer])[row, -len(prompt) :]
-                    own = own[..., -len(prompt) :] if sites.has_keys(site) else own
+                    own = own[..., -len(prompt) :] if site in ("scores", "pattern") else own
                     close(np.where(own > -1e29, own, 0), expected)
 
 

@@ -15,6 +15,7 @@ from plain import Plain
 import jaxinterp as ji
 from jaxinterp.interventions import sites
 from jaxinterp.nn import attention
+from jaxinterp.nn.outline import outline
 
 TOKENS = np.random.default_rng(0).integers(101, size=(2, 6))
 
@@ -52,8 +53,9 @@ def test_penzai_finds_every_site_with_the_axes_of_its_recording(family):
     absent = set(sites.SITES) - set(names)
     assert absent <= set(sites.WHY_ABSENT) and set(names) <= set(sites.SITES)
     for site in found:
-        assert names.count(site.name) == (1 if site.name in sites.OUTSIDE_LAYERS else 3)
-        assert site.axes == tuple(axis for axis in sites.axes(site.name) if axis != "layer")
+        assert names.count(site.name) == (1 if site.name in ("embed", "final_norm") else 3)
+        axes = outline(model.spec).site(site.name).axes
+        assert site.axes == tuple(axis for axis in axes if axis != "layer")
     for name in absent:
         with pytest.raises(ji.InputError, match=f"has no '{name}'"):
             model.record(TOKENS, ji.at(name))

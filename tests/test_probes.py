@@ -178,7 +178,7 @@ def test_scan_equals_fit_whether_streamed_or_not():
         (lambda v: fit(v, SIGNS, kind="class"), "Did you mean 'classes'"),
         (lambda v: fit(v, SIGNS, groups=[1, 2]), "one key for each of 1000"),
         (lambda v: fit(ji.named(NOISE[0, NINE], "prompt", "embed"), NINE), "groups=range"),
-        (lambda v: Settings(held_out=20), "between 0 and 1"),
+        (lambda v: Settings(held_out=20), "held_out is 20. Give less than 1"),
         (lambda v: direction(fit(v, SIGNS), 0), "no class 0"),
         (
             lambda v: scan(tiny.load("llama"), [[1], [1, 2]] * 9, [0, 1] * 9, position=None),

@@ -117,8 +117,8 @@ def test_a_tpus_readout_holds_however_far_the_logits_move(offset, monkeypatch):
     unedited = jnp.round(4 * unedited) / 4  # so that the change is exact in bfloat16
     hidden = unedited + jnp.array([[0, 0.5] + [0] * 6, [offset, 1] + [0] * 6])[:, None]
     unembedding, targets = Unembedding(None, {"unembed": table}), np.full((2, 1, 1), 2099)
-    anchor = unembedding.anchor(unedited, None)
+    before = unembedding.unedited_logits(unedited, None)
     readout = Readout("log_prob", targets, np.ones(targets.shape))
-    found = readout(unembedding, hidden, unedited, anchor=anchor)
+    found = readout(unembedding, hidden, unedited, before=before)
     exact = log_softmax(wide(hidden) @ wide(table).T, -1)[..., 2099]
     np.testing.assert_allclose(found, exact, atol=5e-5)

@@ -21,15 +21,14 @@ PACKAGE = Path(ji.__file__).parent
 
 # A module imports only from those before it.
 ORDER = """
-errors bundled stats operations files arrays interventions metrics nn loading storage engine
-display hooks model sweeps learn attribution examples steering features tasks lens probes circuits
-plot eval planning checkpoints train report arithmetic cli __main__ __init__
+errors files interventions metrics nn loading storage resolve engine model sweeps learn features
+tasks lens probes circuits plot eval planning checkpoints report arithmetic cli __main__ __init__
 """.split()  # noqa: SIM905
 # Their constructors and fields are the package's own business: users get them from functions.
 OPAQUE = ("Edit", "Selection", "Metric", "Model", "Site", "InputError", "NamedArray")
 OPAQUE += ("Mask", "Subspace")
 SIZES = ("vocab", "context", "width", "layers", "heads", "kv_heads", "head_dim", "neurons")
-INTERNAL = ("Model.network", "NamedArray.")
+INTERNAL = ("Model.network", "NamedArray.", "Site.before_mixer", "Site.own_token", "Site.sparse")
 # The documented attributes that a class's own methods and signature do not show.
 LEARNED = ("score", "controls", "scores", "losses")
 ATTRIBUTES = {"Mask": ("chosen", "goal", *LEARNED), "Subspace": ("directions", *LEARNED)}
@@ -93,7 +92,7 @@ def test_imports_run_one_way():
         for name in imports(ast.parse(path.read_text(encoding="utf-8"))):
             top, target = [*name.split("."), None][:2]
             assert top != "torch", path
-            assert top != "penzai" or home == "arrays", path
+            assert top != "penzai" or path.stem == "arrays", path
             if top == "jaxinterp":
                 # The package's lazy namespace is for what is built on the public interface.
                 after = ORDER.index(target if target in ORDER else "arithmetic")

@@ -11,7 +11,7 @@ from test_docs import ROOT, blocks
 
 import jaxinterp as ji
 from jaxinterp.engine import costs, streaming
-from jaxinterp.model import codec
+from jaxinterp.model.api import codec
 
 RNG = np.random.default_rng(0)
 # Each begins with a token of its own, so that no two values tie.

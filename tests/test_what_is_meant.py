@@ -6,12 +6,13 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
 import jaxinterp as ji
 from jaxinterp.engine import streaming
-from jaxinterp.learn.settings import Settings, Split
-from jaxinterp.model import codec
-from jaxinterp.sweeps.problem import pose
+from jaxinterp.learn.settings import LearningSettings, Split
+from jaxinterp.model.api import codec
+from jaxinterp.sweeps.problem import make_problem
 
 PROMPTS, SOURCES, ANSWERS = ["12+34=", "1+2+3="], ["41+34=", "7+2+3="], ["46", "6"]
 METRIC = ji.metrics.log_prob(ANSWERS)
@@ -180,6 +181,31 @@ def test_a_corpus_keeps_the_ids_that_its_mask_calls_real(model):
 
 def test_a_copy_of_a_held_out_prompt_is_not_trained_on(model):
     prompts, edit = [*PROMPTS, PROMPTS[0]], ji.zero(STREAM)
-    problem = pose(model, prompts, edit, "layer", ji.metrics.log_prob([*ANSWERS, ANSWERS[0]]))
-    split = Split.of(problem, [2], Settings.checked(1, 1, None, 0))
+    problem = make_problem(
+        model, prompts, edit, "layer", ji.metrics.log_prob([*ANSWERS, ANSWERS[0]])
+    )
+    split = Split.of(problem, [2], LearningSettings.checked(1, 1, None, 0))
     assert (split.training.tolist(), split.held_out.tolist()) == ([1], [2])
+
+
+def test_a_store_and_probes_keep_the_index_and_a_reordered_column_is_refused(tmp_path):
+    model = ji.load("embedded")
+    rows = [(f"{a}+7=", str(a + 7), a >= 20) for a in range(10, 30)]
+    table = pd.DataFrame(rows, columns=["text", "answer", "large"]).sample(frac=1, random_state=0)
+    options = {"over": "layer", "store": tmp_path, "metric": ji.metrics.log_prob(table.answer)}
+    ji.sweep(model, table.text.tolist(), ji.zero("mlp_out"), **options)  # which numbers them
+    result = ji.sweep(model, table.text, ji.zero("mlp_out"), **options)
+    stored = xr.load_dataarray(tmp_path, engine="zarr")
+    assert list(stored.prompt) == list(table.index) and (stored == result).all()
+
+    probes = ji.probes.scan(model, table.text, table.large, layer=0)
+    assert list(probes.target) == list(table.large.loc[probes.prompt.values])
+
+    in_order = table.sort_index()
+    for call in (
+        lambda: ji.measure(model, table.text, metric=ji.metrics.log_prob(in_order.answer)),
+        lambda: ji.probes.scan(model, in_order.text, table.large, layer=0),
+        lambda: ji.Prompts(table.text, positions={"last": in_order.text}),
+    ):
+        with pytest.raises(ji.InputError, match="index in another order"):
+            call()

@@ -24,9 +24,9 @@ from jaxinterp.loading.networks import abstract_network
 from jaxinterp.nn.network import Network
 from jaxinterp.sweeps import tiles
 from jaxinterp.sweeps.base_run import BaseRun
-from jaxinterp.sweeps.exact import Exact
+from jaxinterp.sweeps.exact import ExactRunner
 from jaxinterp.sweeps.plan import Planner
-from jaxinterp.sweeps.problem import pose
+from jaxinterp.sweeps.problem import make_problem
 
 STAGE, READOUT = "run_stage", "compiled_score"
 
@@ -64,9 +64,9 @@ def trace_sweep(work: Workload, dtype: str, device: devices.Device) -> TracedSwe
     metric = ji.metrics.indirect_effect(work.answers, work.source_answers)
     with devices.planning_for(device):
         edit = ji.patch(where, source=work.source)
-        problem = pose(ji.Model(network), work.base, edit, ("layer", "neuron"), metric)
+        problem = make_problem(ji.Model(network), work.base, edit, ("layer", "neuron"), metric)
         todo, job = np.arange(len(problem.cells)), Job(costs.budget(network))
-        planner = Planner(Exact(problem), todo, job, None)
+        planner = Planner(ExactRunner(problem), todo, job, None)
         chunk = next(job.chunks(problem.scorer.batch.lengths, planner.need))
         plan = planner.plan(chunk, todo)
     # Tiles that enter at one layer call the same functions, so one of them stands for all.
@@ -75,7 +75,7 @@ def trace_sweep(work: Workload, dtype: str, device: devices.Device) -> TracedSwe
 
     def run(network: Network) -> None:
         traced = replace(problem, network=network, edit=replace(problem.edit, network=network))
-        base, kind = BaseRun(traced, chunk.rows, planner.keep), Exact(traced)
+        base, kind = BaseRun(traced, chunk.rows, planner.keep), ExactRunner(traced)
         for entry, tile in examples.items():
             with jax.named_scope(str(repeats[entry])):
                 tiles.score(base, tile, kind.run(base, tile))

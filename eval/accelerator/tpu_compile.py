@@ -21,10 +21,11 @@ from workload import workload
 from jaxinterp.engine.devices import Device
 from jaxinterp.engine.step import Taps
 from jaxinterp.loading.families import make_spec
+from jaxinterp.nn.block import block_shapes
 from jaxinterp.nn.mlp import MLP
 from jaxinterp.nn.outline import outline
 from jaxinterp.nn.products import computed_once, one_pass, product
-from jaxinterp.nn.spec import Spec, Weights, block_shapes
+from jaxinterp.nn.spec import Spec, Weights
 
 VARIABLES = (
     "JAX_PLATFORMS",
@@ -99,7 +100,7 @@ def mlp_riding(weights: Weights, x: jax.Array, unedited: jax.Array) -> jax.Array
 
 
 def mlp_forms(chip: Chip, spec: Spec, prompts: int, slots: int) -> dict[str, jax.stages.Traced]:
-    weights = {name: chip.array(*block_shapes(spec)[name]) for name in ("gate", "up", "down")}
+    weights = {name: chip.array(*block_shapes(spec, 0)[name]) for name in ("gate", "up", "down")}
     x, declared = chip.array(prompts, slots, spec.width, dtype="float32"), outline(spec)
     kept = {
         point: chip.array(prompts, 1, declared.entries(point, 0), dtype="float32")

@@ -20,7 +20,8 @@ from workloads import GPT2, PYTHIA, WORKLOADS, Workload, generation, workload
 
 import jaxinterp as ji
 from jaxinterp.loading.networks import card_spec, random_network
-from jaxinterp.nn.spec import Spec, block_shapes
+from jaxinterp.nn.block import block_shapes
+from jaxinterp.nn.spec import Spec
 from jaxinterp.sweeps import api, ledger
 
 
@@ -58,7 +59,7 @@ def compile_time(work: Callable[[], object]) -> float:
 
 def tuned_flops(spec: Spec, work: Workload) -> float:
     """The weight matmuls of the hand-tuned neuron sweep, counted apart from the engine."""
-    block = 2 * sum(np.prod(shape) for shape in block_shapes(spec).values() if len(shape) == 2)
+    block = 2 * sum(np.prod(shape) for shape in block_shapes(spec, 0).values() if len(shape) == 2)
     unembed = 2 * spec.width * (spec.vocab if work.metric == "indirect_effect" else 2)
     cells = sum((spec.layers - 1 - layer) * block + unembed for layer in work.layers)
     unedited = 2 * len(work.base[0]) * spec.layers * block

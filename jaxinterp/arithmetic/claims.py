@@ -9,7 +9,7 @@ class Claim(NamedTuple):
     text: str
     measure: str  # this and the bar may name a setting, which `shown_claims` fills in
     bar: str
-    paper: str  # its figure for Llama3-8B. `paper.py` has those for its other models.
+    paper: str = "not tested"  # its figure for Llama3-8B. `paper.py` has the other models'.
 
 
 CLAIMS = {
@@ -43,12 +43,7 @@ CLAIMS = {
         "0.8 or as many random neurons",
         "200 a layer (1.5%)",
     ),
-    "classified": Claim(
-        "The top neurons are heuristics (Figure 6)",
-        "share classified",
-        "shuffled activations or an untrained model",
-        "0.91",
-    ),
+    # The pooled rate, `classified`, is not shown: an untrained model matches operand rules easily.
     "operand_rules": Claim(
         "Top neurons follow rules on the operands (Figure 6)",
         "share that match one",

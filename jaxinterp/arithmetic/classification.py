@@ -29,6 +29,7 @@ from jaxinterp.arithmetic.heuristics import (
 )
 from jaxinterp.arithmetic.settings import MAX_OPERAND, HeuristicSettings
 from jaxinterp.errors import InputError
+from jaxinterp.files.config_errors import check_ranges
 
 _BLOCK = 400_000  # activations ranked at once: few enough to stay in cache
 _VOTERS = 15  # top prompts that choose each value of a "several results" heuristic
@@ -82,6 +83,7 @@ def classify(
         rule=rule,
         extended=extended,
     )
+    check_ranges(settings)
     grid = Grid(operator, _operands(op1, "op1"), _operands(op2, "op2"))
     values = _matrix(activations, "activations")
     weights = None if logits is None else _matrix(logits, "logits")
@@ -95,18 +97,18 @@ def classify(
         )
     if (operator == "/" and not grid.op2.all()) or (grid.result < 0).any():
         raise InputError("Some problems divide by 0 or have a negative result. Leave them out.")
-    own = list(heuristics)
-    rules = catalogue(grid, settings, own)
-    warn_of_unused(rules, grid, settings, own)
-    scorer = Scorer(grid, rules, settings, signed=signed, rng=np.random.default_rng(seed))
+    custom = list(heuristics)
+    rules = catalogue(grid, settings, custom)
+    warn_of_unused(rules, grid, settings, custom)
+    scorer = HeuristicScorer(grid, rules, settings, signed=signed, rng=np.random.default_rng(seed))
     return scorer.score(values, weights, np.arange(len(grid)))[0]
 
 
 def warn_of_unused(
-    rules: Sequence[Rule], grid: Grid, settings: HeuristicSettings, own: Iterable[Heuristic]
+    rules: Sequence[Rule], grid: Grid, settings: HeuristicSettings, custom: Iterable[Heuristic]
 ) -> None:
     used = {rule.name for rule in rules}
-    for rule in own_rules(settings, own):
+    for rule in own_rules(settings, custom):
         if rule.name not in used:
             warnings.warn(
                 f"The heuristic {rule.name!r} is left out for {grid.operator}: it holds on "
@@ -139,19 +141,19 @@ class _Family:
     """Heuristics that share a ranking and a division of the prompts into classes."""
 
     def __init__(self, grid: Grid, rules: Sequence[Rule], columns: list[int]) -> None:
-        own = [rules[column] for column in columns]
-        self.direct = own[0].direct
-        if own[0].on in NUMBERS:
-            keys = getattr(grid, own[0].on)
+        members = [rules[column] for column in columns]
+        self.direct = members[0].direct
+        if members[0].on in NUMBERS:
+            keys = getattr(grid, members[0].on)
         else:
-            keys = np.packbits([rule.holds(grid) for rule in own], axis=0).T
+            keys = np.packbits([rule.holds(grid) for rule in members], axis=0).T
         _, first, classes = np.unique(keys, axis=0, return_index=True, return_inverse=True)
         examples = grid[first]
-        member = np.array([rule.holds(examples) for rule in own])
+        member = np.array([rule.holds(examples) for rule in members])
         sizes = member @ np.bincount(classes)
         # A rare heuristic may hold on none of the prompts that are used for classifying.
         self.columns = np.array(columns)[sizes > 0]
-        depth = [r.depth(grid, k) if r.depth else k for r, k in zip(own, sizes, strict=True)]
+        depth = [r.depth(grid, k) if r.depth else k for r, k in zip(members, sizes, strict=True)]
         self.depths = np.array(depth)[sizes > 0]
         self.classes, self.width = classes.astype(np.intp), len(first)
         cuts, cut_of_rule = np.unique(self.depths, return_inverse=True)
@@ -165,7 +167,7 @@ class _Family:
         self.starts = np.searchsorted(rule, np.arange(len(self.depths)))
 
     def scores(self, order: np.ndarray) -> np.ndarray:
-        """[neuron, heuristic], from each neuron's prompts in rank order."""
+        """Score the family as [neuron, heuristic], from each neuron's prompts in rank order."""
         neurons, size = len(order), self.cuts * self.width
         bins = self.classes.take(order[:, : len(self.bin_of_rank)])
         bins += self.bin_of_rank
@@ -176,7 +178,7 @@ class _Family:
         return np.add.reduceat(within.take(self.cells, axis=1), self.starts, axis=1) / self.depths
 
     def sums(self, values: np.ndarray) -> np.ndarray:
-        """[neuron, heuristic]: the sum over the prompts that satisfy each heuristic."""
+        """Sum `values` over the prompts that satisfy each heuristic, giving [neuron, heuristic]."""
         by_class = np.add.reduceat(values.take(self.by_class, axis=1), self.class_starts, axis=1)
         return by_class @ self.member
 
@@ -194,7 +196,7 @@ class _Contribution:
         )
 
     def beyond_chance(self, sums: Callable[[np.ndarray], np.ndarray]) -> np.ndarray | bool:
-        """Whether a neuron adds more on a heuristic's prompts than it would if shuffled.
+        """Say whether a neuron adds more on a heuristic's prompts than it would if shuffled.
 
         Centring is not enough: most activations of a sparse neuron lie just below their mean, and
         the logit's sign alone then sorts them by result.
@@ -213,7 +215,7 @@ class _Scored(NamedTuple):
     several: dict[str, Several]  # by rule
 
 
-class Scorer:
+class HeuristicScorer:
     """Scores neurons on some rows of a grid, all of them by default.
 
     With `compared`, the other rule's catalogue, a result also has `classified[rule, side, neuron]`:
@@ -250,7 +252,7 @@ class Scorer:
         answer: np.ndarray,
         shuffle: np.random.Generator | None = None,
     ) -> tuple[xr.Dataset, list[Rule]]:
-        """The scores and their heuristics. `logits[:, answer]` must line up with `activations`.
+        """Return the scores and their heuristics. `logits[:, answer]` lines up with `activations`.
 
         `shuffle` deals each neuron's activations out to random prompts, as a control.
         """
@@ -268,15 +270,15 @@ class Scorer:
 
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             parts = list(pool.map(work, blocks, dealers))
-        found = [several for part in parts for several in part.several[self.settings.rule]]
-        sets = {values: i for i, values in enumerate(sorted({v for v, _ in found if v}))}
+        by_neuron = [several for part in parts for several in part.several[self.settings.rule]]
+        sets = {values: i for i, values in enumerate(sorted({v for v, _ in by_neuron if v}))}
         extra = np.full((len(activations), len(sets)), np.nan)
-        for neuron, (values, score) in enumerate(found):
+        for neuron, (values, score) in enumerate(by_neuron):
             if values:
                 extra[neuron, sets[values]] = score
-        own = slice(len(self.rules))
-        scores = np.hstack([np.concatenate([part.scores[:, own] for part in parts]), extra])
-        matches = np.concatenate([part.matches[:, own] for part in parts])
+        listed = slice(len(self.rules))
+        scores = np.hstack([np.concatenate([part.scores[:, listed] for part in parts]), extra])
+        matches = np.concatenate([part.matches[:, listed] for part in parts])
         matches = np.hstack([matches, ~np.isnan(extra)])
         rules = self.rules + [several_results(values) for values in sets]
         axes = ("neuron", "heuristic")
@@ -295,7 +297,7 @@ class Scorer:
         return result, rules
 
     def _classified(self, part: _Scored) -> np.ndarray:
-        """[rule, side, neuron]"""
+        """Say whether some heuristic matches, as [rule, side, neuron]."""
         direct = np.array([rule.direct for rule in self.columns], bool)
         chosen = np.arange(len(self.columns)) < len(self.rules)
         flags = []
@@ -316,11 +318,11 @@ class Scorer:
         matches = np.zeros(scores.shape, bool)
         for family in self.families:
             orders = direct if family.direct else indirect
-            found = np.max([family.scores(order) for order in orders], axis=0)
-            passed = found >= self.settings.threshold
+            best = np.max([family.scores(order) for order in orders], axis=0)
+            passed = best >= self.settings.threshold
             if family.direct and added is not None and passed.any():
                 passed &= added.beyond_chance(family.sums)
-            scores[:, family.columns], matches[:, family.columns] = found, passed
+            scores[:, family.columns], matches[:, family.columns] = best, passed
         several: dict[str, Several] = {rule: [((), 0.0)] * len(values) for rule in self.scored_by}
         for rule in self.scored_by if self.grid.operator == "/" else ():
             find = self._several if rule == "text" else self._several_by_code
@@ -329,8 +331,8 @@ class Scorer:
         return _Scored(scores, matches, several)
 
     def _several_by_code(self, order: np.ndarray, added: _Contribution | None) -> Several:
-        """The fewest results that fill 95% of a neuron's top prompts, if they are 2 to 5."""
-        found: Several = []
+        """Find the fewest results that fill 95% of a neuron's top prompts, if they are 2 to 5."""
+        sets: Several = []
         inside = np.zeros(order.shape, bool)
         for neuron, top in enumerate(self.grid.result[order[:, : depths.of_several(self.grid)]]):
             counts = np.bincount(top)
@@ -340,15 +342,15 @@ class Scorer:
             # The smallest quotients fill any choice of prompts.
             if 2 <= len(chosen) <= 5 and chosen[-1] >= len(chosen) and chosen.tolist() != [0, 2]:
                 inside[neuron] = np.isin(self.grid.result, chosen)
-            found.append((tuple(chosen.tolist()), float(filled[len(chosen) - 1])))
+            sets.append((tuple(chosen.tolist()), float(filled[len(chosen) - 1])))
         passed = inside.any(1) & (inside.mean(1) <= self.settings.max_coverage)
         if added is not None and passed.any():
             sums: Callable = partial(np.sum, axis=1, keepdims=True, where=inside)
             passed &= np.ravel(added.beyond_chance(sums))
-        return [one if ok else ((), 0.0) for one, ok in zip(found, passed, strict=True)]
+        return [one if ok else ((), 0.0) for one, ok in zip(sets, passed, strict=True)]
 
     def _several(self, order: np.ndarray, added: _Contribution | None) -> Several:
-        """For each neuron, its best matching set of 2 to 4 results, or an empty one.
+        """Find each neuron's best matching set of 2 to 4 results, or an empty one.
 
         Each value is the commonest result among the top prompts that the earlier values leave.
         """

@@ -16,22 +16,21 @@ _HEAD = ("layer", "head")
 
 
 def mean(effects: xr.DataArray) -> np.ndarray:
-    """The paper's statistic."""
+    """Average the effects over the prompts, which is the paper's statistic."""
     return effects.astype(np.float64).mean("prompt", skipna=False).values
 
 
 def score(effects: xr.DataArray) -> np.ndarray:
-    """The mean signed logarithm. An effect is a ratio of probabilities, so one can swamp a mean."""
+    """Average the signed logarithms. An effect is a ratio, so one prompt can swamp a mean."""
     return mean(effects.copy(data=np.sign(effects.values) * np.log1p(abs(effects.values))))
 
 
-def patch_components(experiment: Experiment, settings: CircuitSettings, edition: int) -> xr.Dataset:
-    """Figure 2: each head's and MLP's effect by role, and the top heads' attention.
+def patch_components(experiment: Experiment, settings: CircuitSettings) -> xr.Dataset:
+    """Measure each head's and MLP's effect by role, and the top heads' attention (Figure 2).
 
     A head's effect at an earlier role is an estimate, which only chooses the heads to patch there.
     """
-    task = experiment.task
-    spans = {role: [at] for role, at in task.positions.items()} if edition == 1 else task.spans
+    spans = experiment.task.spans
     *roles, _ = spans
     before = [position for role in roles for position in spans[role]]
     last = experiment.effects(ji.at("z", position=-1), _HEAD, exact=True)
@@ -47,14 +46,13 @@ def patch_components(experiment: Experiment, settings: CircuitSettings, edition:
         }
         return xr.Dataset(variables)
 
-    result, shown_by = statistics("effect", mean), mean
-    if edition > 1:
-        result.update(statistics("score", score))
-        estimates = result["head_score"].values[..., :-1].max(-1)
-        earlier = _patch_earlier(experiment, estimates, before, settings.candidates)
-        result["earlier_effect"] = _HEAD, mean(earlier)
-        result["earlier_score"], shown_by = (_HEAD, score(earlier)), score
-    result.update(_attention(experiment, _ranked(shown_by(last))[:_SHOWN_HEADS]))
+    result = statistics("effect", mean)
+    result.update(statistics("score", score))
+    estimates = result["head_score"].values[..., :-1].max(-1)
+    earlier = _patch_earlier(experiment, estimates, before, settings.candidates)
+    result["earlier_effect"] = _HEAD, mean(earlier)
+    result["earlier_score"] = _HEAD, score(earlier)
+    result.update(_attention(experiment, _ranked(score(last))[:_SHOWN_HEADS]))
     return result.assign_coords(
         role=list(spans), position=("role", [span[-1] for span in spans.values()])
     )
@@ -63,7 +61,7 @@ def patch_components(experiment: Experiment, settings: CircuitSettings, edition:
 def _patch_mlps(
     experiment: Experiment, spans: Mapping[str, Sequence[int]], prompts: int
 ) -> xr.DataArray:
-    """[layer, role, prompt], with all of a role's tokens patched at once."""
+    """Patch each MLP at all of a role's tokens at once, giving [layer, role, prompt]."""
     cells = {role: ji.at("mlp_out", position=span) for role, span in spans.items()}
     where = ji.at("mlp_out", position=[position for span in spans.values() for position in span])
     return experiment.effects(where, ("layer", {"k": cells}), exact=True, n=prompts)
@@ -72,7 +70,7 @@ def _patch_mlps(
 def _patch_earlier(
     experiment: Experiment, estimates: np.ndarray, positions: Sequence[int], count: int
 ) -> xr.DataArray:
-    """[layer, head, prompt] for the best heads at all these positions at once, NaN for the rest."""
+    """Patch the best heads at all `positions` at once. Others are NaN in [layer, head, prompt]."""
     mask = np.zeros(estimates.shape, bool)
     mask[tuple(_ranked(estimates)[:count].T)] = True
     where = ji.at("z", position=positions) & ji.at("z", mask=ji.named(mask, *_HEAD))
@@ -91,21 +89,17 @@ def _attention(experiment: Experiment, heads: np.ndarray) -> xr.Dataset:
 
 
 def _ranked(effects: np.ndarray) -> np.ndarray:
-    """(layer, head) pairs by falling effect."""
+    """Sort the (layer, head) pairs by falling effect."""
     return np.column_stack(np.unravel_index(np.argsort(-effects, None, "stable"), effects.shape))
 
 
 def rank_heads(patched: xr.Dataset) -> np.ndarray:
-    """By the larger of a head's two exact scores: at the last position, and at the earlier ones."""
-    if "head_score" not in patched:  # edition 1
-        return _ranked(patched["head_effect"].values.max(-1))
+    """Rank heads by the larger of two exact scores: at the last position, and before it."""
     return _ranked(np.fmax(patched["head_score"].values[..., -1], patched["earlier_score"].values))
 
 
-def find_circuit(
-    experiment: Experiment, patched: xr.Dataset, how: CircuitSettings, edition: int
-) -> xr.Dataset:
-    """Figure 11: the fewest top heads that reach the target, and faithfulness by their number."""
+def find_circuit(experiment: Experiment, patched: xr.Dataset, how: CircuitSettings) -> xr.Dataset:
+    """Find the fewest top heads that reach the target, and faithfulness by count (Figure 11)."""
     ranked = rank_heads(patched)
     total = len(ranked)
     ladder = list(range(total + 1)) if total <= _EVERY_COUNT else _doubling(total)
@@ -114,24 +108,25 @@ def find_circuit(
         kept = {count: experiment.circuit(ranked[:count]) for count in counts}
         return experiment.faithfulness(kept, discovery=discovery)
 
-    found: dict[int, float] = {}
+    by_count: dict[int, float] = {}
     counts = ladder
     for _ in range(1 + how.refinements):
         values = measure(counts, discovery=True)["faithfulness"].values
-        found |= dict(zip(counts, values.tolist(), strict=True))
-        size = min((count for count, value in found.items() if value >= how.target), default=total)
-        below = max((count for count in found if count < size), default=size)
-        counts = sorted({below + (size - below) * i // 4 for i in (1, 2, 3)} - set(found))
+        by_count |= dict(zip(counts, values.tolist(), strict=True))
+        size = min(
+            (count for count, value in by_count.items() if value >= how.target), default=total
+        )
+        below = max((count for count in by_count if count < size), default=size)
+        counts = sorted({below + (size - below) * i // 4 for i in (1, 2, 3)} - set(by_count))
         if not counts:
             break
-    sizes = {"size": size} if edition == 1 else {"size": size, "few": math.ceil(how.few * total)}
+    sizes = {"size": size, "few": math.ceil(how.few * total)}
     counts = sorted({*ladder, *sizes.values()})
     result = measure(counts, discovery=False).rename(k="heads")
-    result["discovery_faithfulness"] = "heads", [found.get(count, np.nan) for count in counts]
+    result["discovery_faithfulness"] = "heads", [by_count.get(count, np.nan) for count in counts]
     result["ranked"] = ("rank", "layer_head"), ranked
-    if edition > 1:
-        terms = {name: result["circuit"].sel(heads=count) for name, count in sizes.items()}
-        result["correct"] = correct(terms)
+    terms = {name: result["circuit"].sel(heads=count) for name, count in sizes.items()}
+    result["correct"] = correct(terms)
     result.attrs = sizes
     return result
 

@@ -13,12 +13,13 @@ import xarray as xr
 from jax.typing import DTypeLike
 
 from jaxinterp import checkpoints
-from jaxinterp.arithmetic import dynamics_report, editions
+from jaxinterp.arithmetic import dynamics_report
 from jaxinterp.arithmetic.accounts import stages as accounts
 from jaxinterp.arithmetic.accounts import training
 from jaxinterp.arithmetic.estimates import jsonable
 from jaxinterp.arithmetic.heuristics import Heuristic
 from jaxinterp.arithmetic.knockout import CHOICES
+from jaxinterp.arithmetic.localization import check_first_late
 from jaxinterp.arithmetic.pipeline import Grids, OperatorRun, TaskRun
 from jaxinterp.arithmetic.settings import DynamicsSettings
 from jaxinterp.arithmetic.stages import (
@@ -31,9 +32,11 @@ from jaxinterp.arithmetic.stages import (
 from jaxinterp.arithmetic.study import check_settings, with_dtype
 from jaxinterp.checkpoints.store import SeriesFolder, stored_name
 from jaxinterp.errors import InputError
+from jaxinterp.files.config import read_config
 from jaxinterp.files.output import write_atomic
 from jaxinterp.files.owned import FIGURES, REPORT, check_outputs
-from jaxinterp.model import Model
+from jaxinterp.loading import networks
+from jaxinterp.model.api import Model
 from jaxinterp.storage.folders import Shard, check_shard
 from jaxinterp.storage.identity import digest
 
@@ -63,19 +66,21 @@ def run_dynamics(
     the report, and the others return a summary with no tasks whose `complete` is False.
     """
     shard = check_shard(shard, out)
-    settings = dynamics_settings(config, model, with_dtype(overrides, dtype), out)
-    own, out = list(heuristics), Path(out)
-    check_settings(settings, own)
-    found = checkpoints.find(str(settings.model), steps=settings.dynamics.steps)
-    if len(found) < 2:
-        raise InputError(f"Only {found[0].revision} was found or chosen. Give two or more steps.")
+    settings = dynamics_settings(config, model, with_dtype(overrides, dtype))
+    custom, out = list(heuristics), Path(out)
+    check_settings(settings, custom)
+    listed = checkpoints.find(str(settings.model), steps=settings.dynamics.steps)
+    if len(listed) < 2:
+        raise InputError(f"Only {listed[0].revision} was found or chosen. Give two or more steps.")
     reference = out / "checkpoints" / "final"
-    identity = {"model": stored_name(reference, found[0].model), **describe(settings, own)}
+    identity = {"model": listed[0].model, **describe(settings, custom)}
+    if DynamicsFolder(out, identity, shard).is_outdated():
+        _check_against_model(settings, listed[-1])
+    else:
+        identity["model"] = stored_name(reference, listed[0].model)
     DynamicsFolder(out, identity, shard).check()
     check_outputs(out, (*REPORT, *FIGURES))
-    if settings.edition == 1:
-        Stages(None, progress=progress).log(editions.NOTICE)
-    analysis = _Analysis(settings, own)
+    analysis = _Analysis(settings, custom)
 
     def series(
         fn: Callable[[Model], xr.Dataset],
@@ -84,7 +89,7 @@ def run_dynamics(
         shard: Shard | None,
     ) -> xr.Dataset:
         return checkpoints.run(
-            found[0].model,
+            listed[0].model,
             fn,
             steps=[checkpoint.revision for checkpoint in chosen],
             store=store,
@@ -99,31 +104,37 @@ def run_dynamics(
     with DynamicsFolder(out, identity, shard) as folder:
         # All shards must compare with one reference, so one computes it while the others wait.
         with contextlib.nullcontext() if shard is None else folder.locked():
-            final = series(analysis.final, found[-1:], reference, None).isel(step=0)
+            final = series(analysis.final, listed[-1:], reference, None).isel(step=0)
         result = None
         if final.sizes["task"]:
-            store = _store_against(reference, found[-1])
-            result = series(lambda model: analysis.compare(model, final), found, store, shard)
+            store = _store_against(reference, listed[-1])
+            result = series(lambda model: analysis.compare(model, final), listed, store, shard)
         with folder.locked():
-            return _conclude(out, settings, found, final, result)
+            return _conclude(out, settings, listed, final, result)
 
 
 def dynamics_settings(
-    config: str | Path,
-    model: str | None,
-    overrides: Mapping[str, Any],
-    out: str | Path | None = None,
+    config: str | Path, model: str | None, overrides: Mapping[str, Any]
 ) -> DynamicsSettings:
+    """Read the config, with `model` and `overrides` in place of its keys."""
     changes = {**overrides, **({} if model is None else {"model": str(model)})}
-    folder = None if out is None else DynamicsFolder(Path(out), {}, None)
-    settings = editions.read_settings(config, DynamicsSettings, changes, "checkpoints", folder)
+    settings = read_config(config, DynamicsSettings, changes, kind="checkpoints")
     if settings.model is None:
         raise InputError("No model is named. Pass one, or set `model` in the config.")
     return settings
 
 
+def _check_against_model(settings: DynamicsSettings, last: checkpoints.Checkpoint) -> None:
+    """Refuse a config that does not suit the model, before any old result is moved."""
+    description = networks.describe(last.model, revision=last.revision)
+    check_first_late(settings.neurons, last.model, description.spec.layers)
+    grids = Grids(settings.prompts, description.tokenizer)
+    for operator in settings.operators:
+        grids[operator]  # tokenizing checks the template and the limits
+
+
 def _store_against(reference: Path, last: checkpoints.Checkpoint) -> Path:
-    """More steps keep the checkpoints already done, unless the last one changes."""
+    """Name the store of comparisons with `last`. It is kept for as long as `last` is the same."""
     outcome = SeriesFolder(reference, {}, None).read(last)
     version = last.version if outcome is None else outcome.version  # a copy keeps the first's
     return reference.with_name(f"against-{digest([last.revision, version])}")
@@ -132,11 +143,11 @@ def _store_against(reference: Path, last: checkpoints.Checkpoint) -> Path:
 def _conclude(
     out: Path,
     settings: DynamicsSettings,
-    found: Sequence[checkpoints.Checkpoint],
+    listed: Sequence[checkpoints.Checkpoint],
     final: xr.Dataset,
     result: xr.Dataset | None,
 ) -> dict[str, Any]:
-    """The summary. It is written, with the arrays and the report, once all shards have finished."""
+    """Build the summary. Once all shards have finished, write it, the arrays and the report."""
     complete = result is None or bool(result.attrs["complete"])
     tasks = {}
     if complete and result is not None:
@@ -149,7 +160,7 @@ def _conclude(
             "format_version": FORMAT_VERSION,
             "model": settings.model,
             "complete": complete,
-            "checkpoints": [checkpoint.revision for checkpoint in found],
+            "checkpoints": [checkpoint.revision for checkpoint in listed],
             "skipped": {operator: why for operator, why in skipped.items() if why},
             "tasks": tasks,
             "settings": dataclasses.asdict(settings),
@@ -174,10 +185,10 @@ def _padded(values: np.ndarray, length: int) -> np.ndarray:
 
 
 class _Analysis:
-    """What is done to one checkpoint. It keeps no model, so that only one is in memory."""
+    """Analyses one checkpoint at a time. It keeps no model, so that each is freed in turn."""
 
-    def __init__(self, settings: DynamicsSettings, own: list[Heuristic]) -> None:
-        self.settings, self.own = settings, own
+    def __init__(self, settings: DynamicsSettings, custom: list[Heuristic]) -> None:
+        self.settings, self.custom = settings, custom
         self.grids = Grids(settings.prompts, None)
 
     def runs(self, model: Model) -> dict[str, OperatorRun]:
@@ -185,24 +196,26 @@ class _Analysis:
             self.grids = Grids(self.settings.prompts, model.tokenizer)
         grids, stages = self.grids, Stages(None, progress=False)
         return {
-            operator: OperatorRun(model, grids, operator, self.settings, stages, self.own)
+            operator: OperatorRun(model, grids, operator, self.settings, stages, self.custom)
             for operator in self.settings.operators
         }
 
     def final(self, model: Model) -> xr.Dataset:
-        """The last checkpoint's late layers, (neuron, heuristic) pairs and top neurons."""
+        """Find the last checkpoint's late layers, (neuron, heuristic) pairs and top neurons."""
         runs = self.runs(model)
         tasks, pairs, skipped = [], [], []
         for run in runs.values():
             reason = run.skipped
-            found = [] if reason else [(t, _pairs(t.classified, t.classified)) for t in run.studied]
-            tasks += [task for task, own in found if own]
-            pairs += [(task.task.name, *pair) for task, own in found for pair in own]
-            if not reason and not any(own for _, own in found):
+            by_task = (
+                [] if reason else [(t, _pairs(t.classified, t.classified)) for t in run.studied]
+            )
+            tasks += [task for task, matches in by_task if matches]
+            pairs += [(task.task.name, *pair) for task, matches in by_task for pair in matches]
+            if not reason and not any(matches for _, matches in by_task):
                 reason = "No top neuron of the last checkpoint matches a heuristic."
             skipped.append(reason)
         columns = {"pair_task": str, "layer": int, "index": int, "heuristic": str}
-        found_at_last = xr.Dataset(
+        at_last = xr.Dataset(
             {
                 "skipped": ("operator", skipped),
                 "first_late": ("task", np.array([task.first_late for task in tasks], int)),
@@ -213,9 +226,9 @@ class _Analysis:
             },
             coords={"task": np.array([task.task.name for task in tasks], str)},
         )
-        if self.settings.edition == 1 or not tasks:
-            return found_at_last
-        return found_at_last.merge(xr.concat([_top_neurons(task) for task in tasks], "top"))
+        if not tasks:
+            return at_last
+        return at_last.merge(xr.concat([_top_neurons(task) for task in tasks], "top"))
 
     def compare(self, model: Model, final: xr.Dataset) -> xr.Dataset:
         late = dict(zip(final["task"].values, final["first_late"].values.tolist(), strict=True))
@@ -230,7 +243,7 @@ class _Analysis:
 
 
 def _top_neurons(run: TaskRun) -> xr.Dataset:
-    """A task's top neurons, with their result gain in an untrained model."""
+    """List a task's top neurons, with their result gain in an untrained model."""
     untrained = accounts.result_gain(run).sel(model="untrained")
     columns = {
         "top_task": np.full(untrained.sizes["neuron"], run.task.name),
@@ -242,26 +255,23 @@ def _top_neurons(run: TaskRun) -> xr.Dataset:
 
 
 def _compare_task(run: TaskRun, final: xr.Dataset) -> xr.Dataset:
-    """One task at one checkpoint.
+    """Compare one task at one checkpoint with the last checkpoint.
 
     All but Figures 10b and 10c follows the last checkpoint's neurons. That needs no correct
     answers, so it covers checkpoints that cannot yet do the task.
     """
-    own = final.isel(pair=final["pair_task"].values == run.task.name)
-    columns = (own[name].values.tolist() for name in ("layer", "index", "heuristic"))
+    of_task = final.isel(pair=final["pair_task"].values == run.task.name)
+    columns = (of_task[name].values.tolist() for name in ("layer", "index", "heuristic"))
     pairs = set(zip(*columns, strict=True))
     classified = np.array(sorted({pair[:2] for pair in pairs})).T
-    if run.settings.edition == 1:
-        parts = [_present(run, pairs, accounts.map_neurons(run, *classified))]
-    else:
-        top = final.isel(top=final["top_task"].values == run.task.name)
-        where = top["top_layer"].values, top["top_index"].values
-        replaced = accounts.late_neurons(run) if accounts.fits_every_neuron(run) else where
-        mapped = accounts.map_neurons(run, *replaced)
-        followed = training.at_checkpoint(run, mapped, _among(mapped, *where))
-        followed["result_gain_untrained"] = "top_neuron", top["top_gain_untrained"].values
-        parts = [_present(run, pairs, _among(mapped, *classified)), followed]
-    return xr.merge([*parts, _causal(run, pairs)], join="exact")
+    top = final.isel(top=final["top_task"].values == run.task.name)
+    where = top["top_layer"].values, top["top_index"].values
+    replaced = accounts.late_neurons(run) if accounts.fits_every_neuron(run) else where
+    mapped = accounts.map_neurons(run, *replaced)
+    followed = training.at_checkpoint(run, mapped, _among(mapped, *where))
+    followed["result_gain_untrained"] = "top_neuron", top["top_gain_untrained"].values
+    present = _present(run, pairs, _among(mapped, *classified))
+    return xr.merge([present, followed, _causal(run, pairs)], join="exact")
 
 
 def _neurons(layer: np.ndarray, index: np.ndarray) -> list[tuple[int, int]]:
@@ -269,14 +279,14 @@ def _neurons(layer: np.ndarray, index: np.ndarray) -> list[tuple[int, int]]:
 
 
 def _among(mapped: xr.Dataset, layer: np.ndarray, index: np.ndarray) -> xr.Dataset:
-    """The maps of some of the mapped neurons."""
+    """Select the maps of the neurons at `layer` and `index`."""
     every = _neurons(mapped["layer"].values, mapped["index"].values)
     place = {neuron: i for i, neuron in enumerate(every)}
     return mapped.isel(neuron=[place[neuron] for neuron in _neurons(layer, index)])
 
 
 def _present(run: TaskRun, final: set[Pair], mapped: xr.Dataset) -> xr.Dataset:
-    """Figure 10a: how many of each final neuron's heuristics it matches here, and by chance."""
+    """Count how many of each final neuron's heuristics it matches here, and by chance (10a)."""
     neurons = _neurons(mapped["layer"].values, mapped["index"].values)
 
     def count(pairs: Iterable[Pair]) -> tuple[str, list[int]]:
@@ -286,14 +296,14 @@ def _present(run: TaskRun, final: set[Pair], mapped: xr.Dataset) -> xr.Dataset:
     shuffle = run.parent.rng(f"{run.task.name}/present")
     variables = {
         "pairs": count(final),
-        "present": count(_pairs(mapped, run.score(mapped)[0])),
-        "present_shuffled": count(_pairs(mapped, run.score(mapped, shuffle)[0])),
+        "present": count(_pairs(mapped, run.score(mapped))),
+        "present_shuffled": count(_pairs(mapped, run.score(mapped, shuffle))),
     }
     return xr.Dataset(variables, {"neuron": np.arange(len(neurons))})
 
 
 def _causal(run: TaskRun, final: set[Pair]) -> xr.Dataset:
-    """Figures 10b and 10c, which are NaN where the checkpoint solves too few prompts."""
+    """Compute Figures 10b and 10c, which are NaN where the checkpoint solves too few prompts."""
     evaluation, knockout = run.settings.prompts.evaluation, run.settings.knockout
     terms = np.full((len(KEPT) + 2, evaluation), np.nan)
     faithful = np.full(len(KEPT), np.nan)
@@ -306,9 +316,9 @@ def _causal(run: TaskRun, final: set[Pair]) -> xr.Dataset:
             late = range(run.first_late, run.model.spec.layers)
             neurons = {layer: [p[1] for p in chosen if p[0] == layer] for layer in late}
             kept[name] = run.experiment.circuit(None, neurons)
-        found = run.experiment.faithfulness(kept, discovery=False)
-        terms = np.vstack([found["circuit"], found["model"], found["nothing"][0]])
-        faithful = found["faithfulness"].values
+        scores = run.experiment.faithfulness(kept, discovery=False)
+        terms = np.vstack([scores["circuit"], scores["model"], scores["nothing"][0]])
+        faithful = scores["faithfulness"].values
         correct = run.by_prompt["correct"].values if run.by_prompt else correct
     return xr.Dataset(
         {

@@ -12,7 +12,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxinterp.arithmetic import editions, figures, paper, reporting
+from jaxinterp.arithmetic import figures, paper, reporting
 from jaxinterp.arithmetic.accounts import gain, opening, pictures, training
 from jaxinterp.arithmetic.accounts.measures import KEYS
 from jaxinterp.arithmetic.claims import Claim
@@ -76,18 +76,18 @@ def _claims(task: xr.Dataset, headline: int, rng: np.random.Generator) -> dict[s
 
 
 def _ratios(step: xr.Dataset, rng: np.random.Generator) -> dict[str, Estimate]:
-    """Each choice of neurons' faithfulness over that of all heuristic neurons, drawn together."""
+    """Divide each choice of neurons' faithfulness by that of all heuristic neurons, paired."""
     above = (step["circuit"] - step["nothing"]).transpose("kept", ...)
-    found = together(rng, dict(zip(above["kept"].values.tolist(), above.values, strict=True)))
-    every = found["all"]
+    by_choice = together(rng, dict(zip(above["kept"].values.tolist(), above.values, strict=True)))
+    every = by_choice["all"]
     return {
         kept: Estimate(one.value / every.value, one.draws / every.draws, one.cases)
-        for kept, one in found.items()
+        for kept, one in by_choice.items()
     }
 
 
 def summarize(result: xr.Dataset, settings: StudySettings) -> dict[str, Any]:
-    """For each task, a list per figure with one value per checkpoint, and the verdicts."""
+    """Give each task's verdicts, and for each figure a list with a value per checkpoint."""
 
     def by(values: xr.DataArray, axis: str) -> dict[str, list[float]]:
         return {str(key): values.sel({axis: key}).values.tolist() for key in values[axis].values}
@@ -103,9 +103,8 @@ def summarize(result: xr.Dataset, settings: StudySettings) -> dict[str, Any]:
             "knockout": by(task["knockout"].sel(n=headline).mean("knockout_prompt"), "choice"),
             "claims": _claims(task, headline, rng),
         }
-        if "replacement" in task:
-            accounts = training.summarize(task, rng)
-            tasks[name] |= accounts | {"claims": tasks[name]["claims"] | accounts["claims"]}
+        accounts = training.summarize(task, rng)
+        tasks[name] |= accounts | {"claims": tasks[name]["claims"] | accounts["claims"]}
     return tasks
 
 
@@ -130,8 +129,7 @@ def _over_steps(result: xr.Dataset, draw: Draw, label: str) -> Figure:
             every = math.ceil(len(x) / 8)
             names = [plain(text) for text in result["revision"].values[::every]]
             ax.set_xticks(x[::every], names, rotation=45, ha="right", fontsize="x-small")
-    figures.legend(figure, axes)
-    return figure
+    return figures.with_legend(figure, axes)
 
 
 def _draw_present(ax: Axes, x: np.ndarray, task: xr.Dataset) -> None:
@@ -189,10 +187,8 @@ def write(out: Path, summary: reporting.Json, result: xr.Dataset | None) -> None
     ]
     sections = [Section("Verdicts", verdicts)]
     if result is not None:
-        claims = CLAIMS
-        if "replacement" in result:
-            claims = CLAIMS | training.CLAIMS
-            sections = [_in_short(summary, result), *sections, _accounts(summary, result)]
+        claims = CLAIMS | training.CLAIMS
+        sections = [_in_short(summary, result), *sections, _accounts(summary, result)]
         columns = {name: task["claims"] for name, task in summary["tasks"].items()}
         same = PurePath(summary["model"]).name.lower() == "pythia-6.9b"
         heading = "Paper, Pythia-6.9B" if same else "Paper, on another model: Pythia-6.9B"
@@ -200,7 +196,6 @@ def write(out: Path, summary: reporting.Json, result: xr.Dataset | None) -> None
         sections += [_figures(result), _checkpoints(summary, result)]
     lead = f"Figure 10 of {paper.CITATION}, with controls that the paper lacks."
     lead += reporting.TOY if summary["model"] == "embedded" else ""
-    lead += f" {editions.NOTICE}" if summary["settings"]["edition"] == 1 else ""
     title = f"Arithmetic heuristics through the training of {summary['model']}"
     write_report(out, title, lead, [*sections, reporting.settings_section(summary)])
 
@@ -217,12 +212,12 @@ def _in_short(summary: reporting.Json, result: xr.Dataset) -> Section:
 
 
 def _accounts(summary: reporting.Json, result: xr.Dataset) -> Section:
-    def cell(found: reporting.Json | None) -> str:
-        if found is None:
+    def cell(arrival: reporting.Json | None) -> str:
+        if arrival is None:
             return "never"
-        if found["low"] == found["high"]:
-            return str(found["value"])
-        return f"{found['value']} ({found['low']} to {found['high']})"
+        if arrival["low"] == arrival["high"]:
+            return str(arrival["value"])
+        return f"{arrival['value']} ({arrival['low']} to {arrival['high']})"
 
     words = pictures.descriptions(summary["settings"]["accounts"]["headline"])
     headings = {"result_gain": "result gain", "neurons": "the neurons themselves"}

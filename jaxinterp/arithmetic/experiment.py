@@ -11,13 +11,13 @@ import xarray as xr
 
 import jaxinterp as ji
 from jaxinterp import circuits, metrics
-from jaxinterp.arithmetic.grid import Task
+from jaxinterp.arithmetic.grid import PlaceTask
 
 _ROUNDING = 1e-4  # of a normalized logit
 
 
 def correct(normalized_logits: Mapping[str, xr.DataArray]) -> xr.DataArray:
-    """[kept, prompt]: whether each circuit gives the answer, whose logit is then the largest."""
+    """Say whether each circuit gives the answer the largest logit, as [kept, prompt]."""
     values = np.array([one.values for one in normalized_logits.values()])
     flags = np.where(np.isnan(values), np.nan, values >= 1 - _ROUNDING)
     return xr.DataArray(flags, {"kept": list(normalized_logits)}, ("kept", "prompt"))
@@ -28,20 +28,20 @@ class Experiment:
     """A model, a task, and the prompts on which to patch and ablate."""
 
     model: ji.Model
-    task: Task
+    task: PlaceTask
     chosen: xr.Dataset  # from `choose_prompts`
     reference: list[list[int]]
-    siblings: Mapping[str, Task]  # by operator: the tasks of this place, which hold the sources
+    siblings: Mapping[str, PlaceTask]  # this place's task by operator, for the source prompts
 
     def rows(self, *, discovery: bool) -> np.ndarray:
         return self.chosen["row"].values[self.chosen["discovery"].values == discovery]
 
     def sources(self, *, discovery: bool) -> tuple[list[list[int]], list[int]]:
-        """The source prompt of each of `rows`, and its answer."""
-        own = self.chosen.isel(prompt=self.chosen["discovery"].values == discovery)
-        rows = own["source_row"].values
-        same = [self.task.grid.operator] * len(rows)  # edition 1 stores no operator
-        operators = own["source_operator"].values if "source_operator" in own else same
+        """Give the source prompt of each of `rows`, and its answer."""
+        chosen = self.chosen.isel(prompt=self.chosen["discovery"].values == discovery)
+        rows = chosen["source_row"].values
+        same = [self.task.grid.operator] * len(rows)  # none is stored if prompts.sources is "same"
+        operators = chosen["source_operator"].values if "source_operator" in chosen else same
         pairs = [(self.siblings[str(op)], row) for op, row in zip(operators, rows, strict=True)]
         return (
             [task.prompts(row[None])[0] for task, row in pairs],
@@ -49,11 +49,11 @@ class Experiment:
         )
 
     def effects(self, where: Any, over: Any, *, exact: bool, n: int | None = None) -> xr.DataArray:
-        """The indirect effect of patching each cell, on the first `n` discovery prompts."""
+        """Measure the indirect effect of patching each cell, on the first `n` discovery prompts."""
         base = self.rows(discovery=True)[:n]
         sources, their_answers = self.sources(discovery=True)
         run: Any = ji.sweep if exact else ji.attribute
-        found = run(
+        effects = run(
             self.model,
             self.task.prompts(base),
             ji.patch(where, source=sources[:n]),
@@ -61,16 +61,16 @@ class Experiment:
             metric=metrics.indirect_effect(self.task.answers(base), their_answers[:n]),
         )
         axes = [name for axis in over for name in ([axis] if isinstance(axis, str) else axis)]
-        return found.transpose(*axes, "prompt")
+        return effects.transpose(*axes, "prompt")
 
     @cached_property
     def means(self) -> Any:
-        """What a circuit's complement is replaced by."""
+        """Record the mean activations that replace a circuit's complement."""
         return self.model.record_mean(self.reference, self.circuit([]).scope)
 
     @cached_property
     def attention(self) -> np.ndarray:
-        """[layer, head, key position]: the last token's mean pattern on the discovery prompts."""
+        """Average the last token's pattern over the discovery prompts: [layer, head, key]."""
         prompts = self.task.prompts(self.rows(discovery=True))
         patterns = self.model.record_mean(prompts, ji.at("pattern", position=-1))
         return np.asarray(patterns.unwrap("layer", "head", "key_position"), np.float32)

@@ -22,10 +22,10 @@ from jaxinterp.plot import plain
 Runs = Sequence[TaskRun]
 
 CHOICE_STYLES = dict(zip(CHOICES, (("C3", "-"), ("C7", "--"), ("C0", ":")), strict=True))
-_SIGNED = matplotlib.colormaps["RdBu_r"].with_extremes(bad="0.8")
+SIGNED = matplotlib.colormaps["RdBu_r"].with_extremes(bad="0.8")
 # No grey, which is for controls.
 _KIND_COLOURS = dict(zip(KINDS, ("C0", "C1", "C2", "C3", "C4", "C5", "C6", "C9"), strict=True))
-_SHARE = (-0.04, 1.04)
+SHARE_LIMITS = (-0.04, 1.04)
 
 
 def panels(count: int, *, width: float = 2.7, height: float = 2.9) -> tuple[Figure, list[Axes]]:
@@ -36,8 +36,8 @@ def panels(count: int, *, width: float = 2.7, height: float = 2.9) -> tuple[Figu
     return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
 
-def legend(figure: Figure, axes: Sequence[Axes]) -> None:
-    """One legend under the figure, with each label once."""
+def with_legend(figure: Figure, axes: Sequence[Axes]) -> Figure:
+    """Put one legend under the figure, with each label once."""
     entries = {
         label: handle
         for ax in axes
@@ -47,6 +47,7 @@ def legend(figure: Figure, axes: Sequence[Axes]) -> None:
     figure.legend(
         entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False
     )
+    return figure
 
 
 def nothing_to_show(ax: Axes, why: str) -> None:
@@ -57,9 +58,9 @@ def nothing_to_show(ax: Axes, why: str) -> None:
 def _maps(
     maps: Mapping[str, xr.DataArray], label: str, norm: Normalize, wide: bool = False
 ) -> Figure:
-    """One heat map a task, on one scale."""
+    """Draw one heat map a task, all on one scale."""
     figure, axes = panels(len(maps), height=3.3 if not wide else 2.9)
-    colours = "viridis" if norm.vmin == 0 else _SIGNED
+    colours = "viridis" if norm.vmin == 0 else SIGNED
     for ax, (name, values) in zip(axes, maps.items(), strict=True):
         image = ax.imshow(values, cmap=colours, norm=norm, aspect="auto")
         for axis, dim in zip((ax.yaxis, ax.xaxis), values.dims, strict=True):
@@ -81,29 +82,13 @@ def _maps(
     return figure
 
 
-def _effects(runs: Runs, pick: Callable[[xr.Dataset, str], xr.DataArray]) -> Figure:
-    """`pick(patched, statistic)` for each task. Both statistics span orders of magnitude."""
-    statistic = "effect" if runs[0].edition == 1 else "score"
-    maps = {run.task.name: pick(run.patched, statistic) for run in runs}
+def scores(runs: Runs, pick: Callable[[xr.Dataset], xr.DataArray]) -> Figure:
+    """Draw `pick(patched)` for each task, on a scale that spans orders of magnitude."""
+    maps = {run.task.name: pick(run.patched) for run in runs}
     reach = max(float(np.abs(values).max()) for values in maps.values())
     reach = max(reach, 1e-2) if np.isfinite(reach) else 1e38
-    linear = 10.0 ** min(math.floor(math.log10(reach)) - (2 if statistic == "effect" else 1), 0)
-    label = "indirect effect" if statistic == "effect" else "score of the indirect effect"
-    return _maps(maps, label, SymLogNorm(linear, vmin=-reach, vmax=reach))
-
-
-def heads_at_last(runs: Runs) -> Figure:
-    return _effects(runs, lambda patched, name: patched[f"head_{name}"].sel(role="last"))
-
-
-def heads_earlier(runs: Runs) -> Figure:
-    if runs[0].edition > 1:
-        return _effects(runs, lambda patched, _: patched["earlier_score"])
-    return _effects(runs, lambda one, _: one["head_effect"].drop_sel(role="last").max("role"))
-
-
-def mlps(runs: Runs) -> Figure:
-    return _effects(runs, lambda patched, name: patched[f"mlp_{name}"])
+    linear = 10.0 ** min(math.floor(math.log10(reach)) - 1, 0)
+    return _maps(maps, "score of the indirect effect", SymLogNorm(linear, vmin=-reach, vmax=reach))
 
 
 def attention(runs: Runs) -> Figure:
@@ -120,9 +105,8 @@ def probes(runs: Runs) -> Figure:
     figure = _maps(maps, "held-out accuracy", Normalize(0, 1))
     for ax, run in zip(figure.axes, runs, strict=False):
         ax.axhline(run.first_late - 0.5, color="C3", linewidth=2.5, clip_on=False)
-        if run.edition > 1:
-            alone = float(run.probed["inputs_correct"].mean())
-            ax.set_title(f"{run.task.name}\ninputs alone: {alone:.2f}")
+        alone = float(run.probed["inputs_correct"].mean())
+        ax.set_title(f"{run.task.name}\ninputs alone: {alone:.2f}")
     return figure
 
 
@@ -147,11 +131,9 @@ def head_counts(runs: Runs) -> Figure:
         ax.plot(curve["heads"], curve, color=_colour(i), label=run.task.name)
         ax.plot(size, curve.sel(heads=size), "o", color=_colour(i))
     _count_axis(ax, runs[0].circuit.sizes["rank"], "heads kept")
-    if runs[0].edition > 1:
-        few = runs[0].circuit.attrs["few"]
-        ax.axvline(few, color="0.5", linewidth=0.8, label=f"a few heads: {few}")
-    legend(figure, [ax])
-    return figure
+    few = runs[0].circuit.attrs["few"]
+    ax.axvline(few, color="0.5", linewidth=0.8, label=f"a few heads: {few}")
+    return with_legend(figure, [ax])
 
 
 def neuron_counts(runs: Runs) -> Figure:
@@ -164,11 +146,9 @@ def neuron_counts(runs: Runs) -> Figure:
         for ax, curve in zip(curves, run.thinned["faithfulness"], strict=True):
             ax.plot(curve["neurons"], curve, ".-", color=_colour(i), label=run.task.name)
             ax.set_title(f"ablated at {curve['scope'].item().replace('last', 'the last')}")
-        if run.edition > 1:
-            random = run.thinned["random_faithfulness"]
-            curves[0].plot(random["neurons"], random, "--", color=_colour(i), linewidth=1)
-    if runs[0].edition > 1:
-        curves[0].plot([], [], "--", color="0.3", linewidth=1, label="as many random neurons")
+        random = run.thinned["random_faithfulness"]
+        curves[0].plot(random["neurons"], random, "--", color=_colour(i), linewidth=1)
+    curves[0].plot([], [], "--", color="0.3", linewidth=1, label="as many random neurons")
     effects.set(xscale="log", xlabel="rank in its layer", ylabel=f"{name} (mean + deviation)")
     effects.set_yscale("log", nonpositive="mask")
     effects.minorticks_off()
@@ -180,8 +160,7 @@ def neuron_counts(runs: Runs) -> Figure:
         ax.axvline(
             runs[0].ranking.attrs["top"], color="0.5", linewidth=0.8, label="the top neurons"
         )
-    legend(figure, curves)
-    return figure
+    return with_legend(figure, curves)
 
 
 def overlaps(runs: Runs) -> Figure:
@@ -212,21 +191,19 @@ def _grouped_bars(ax: Axes, runs: Runs, series: Mapping[str, tuple[str, list[flo
 
 
 def _classified(run: TaskRun, side: str) -> list[float]:
-    """The shares that match a rule of one side, or of any: in the model and its two controls."""
+    """Give the shares that match a rule of one side, or of any, in the model and its controls."""
     rule = run.settings.heuristics.rule
     if side:
         return [float(flags.sel(rule=rule, side=side).mean()) for flags in run.matched.values()]
-    own = run.classified["match"].any("heuristic")
+    matches = run.classified["match"].any("heuristic")
     controls = run.classified["shuffled"], run.untrained["classified"]
-    return [float(flags.mean()) for flags in (own, *controls)]
+    return [float(flags.mean()) for flags in (matches, *controls)]
 
 
 def classification(runs: Runs) -> Figure:
-    titles = {"": "any rule"}
-    if runs[0].edition > 1:
-        titles = {"operand": "rules on the operands", "result": "rules on the result", **titles}
-    figure = Figure(figsize=(11.4, 3.6 * math.ceil(len(titles) / 2) + 0.5), layout="constrained")
-    *rates, kinds = axes = list(figure.subplots(math.ceil(len(titles) / 2), 2).flat)
+    titles = {"operand": "rules on the operands", "result": "rules on the result", "": "any rule"}
+    figure = Figure(figsize=(11.4, 7.7), layout="constrained")
+    *rates, kinds = axes = list(figure.subplots(2, 2).flat)
     for ax, (side, title) in zip(rates, titles.items(), strict=True):
         shares = np.array([_classified(run, side) for run in runs]).T.tolist()
         names = ("the model", "shuffled activations", "untrained model")
@@ -242,8 +219,7 @@ def classification(runs: Runs) -> Figure:
             series[kind] = colour, [float(match.any(1).mean()) for match in matches]
     _grouped_bars(kinds, runs, series)
     kinds.set_title("by type (a neuron may have several)")
-    legend(figure, axes)
-    return figure
+    return with_legend(figure, axes)
 
 
 def heuristic_knockout(runs: Runs) -> Figure:
@@ -258,13 +234,14 @@ def heuristic_knockout(runs: Runs) -> Figure:
         ax.set_title(f"{run.task.name}\n{counts}", fontsize="medium")
         ax.plot([0, 1], [0, 1], color="0.6", linewidth=0.8, label="no difference")
         for kind, colour in _KIND_COLOURS.items():
-            own = run.by_heuristic["accuracy"].values[run.by_heuristic["kind"].values == kind]
-            if len(own):
-                ax.plot(own[:, 1], own[:, 0], "o", color=colour, alpha=0.6, ms=4, label=kind)
-        ax.set(xlim=_SHARE, ylim=_SHARE)
+            accuracy = run.by_heuristic["accuracy"].values[run.by_heuristic["kind"].values == kind]
+            if len(accuracy):
+                ax.plot(
+                    accuracy[:, 1], accuracy[:, 0], "o", color=colour, alpha=0.6, ms=4, label=kind
+                )
+        ax.set(xlim=SHARE_LIMITS, ylim=SHARE_LIMITS)
         ax.set(xlabel="accuracy on other prompts", ylabel="accuracy where it holds")
-    legend(figure, axes)
-    return figure
+    return with_legend(figure, axes)
 
 
 def prompt_knockout(runs: Runs) -> Figure:
@@ -277,13 +254,12 @@ def prompt_knockout(runs: Runs) -> Figure:
         for choice, (colour, line) in CHOICE_STYLES.items():
             accuracy = run.by_prompt["correct"].sel(choice=choice).mean("prompt")
             ax.plot([0, *accuracy["n"]], [1, *accuracy], f".{line}", color=colour, label=choice)
-        ax.set(ylim=_SHARE, xlabel="most neurons zeroed a layer", ylabel="accuracy")
-    legend(figure, axes)
-    return figure
+        ax.set(ylim=SHARE_LIMITS, xlabel="most neurons zeroed a layer", ylabel="accuracy")
+    return with_legend(figure, axes)
 
 
 def failures(runs: Runs, names: Mapping[str, str], label: str) -> Figure:
-    """Right beside wrong answers, for each variable in `names`, which maps it to its label."""
+    """Draw right beside wrong answers for each variable in `names`, which maps it to its label."""
     runs = [run for run in runs if run.failures]
     figure, axes = panels(len(runs), height=2.9)
     for ax, run in zip(axes, runs, strict=True):
@@ -308,5 +284,4 @@ def votes(explained: Mapping[str, xr.Dataset]) -> Figure:
         ax.axvline(right, color="C3", linewidth=1, zorder=0, label="the right answer")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
         ax.set(title=name, xlabel="answer", ylabel="summed activation x logit")
-    legend(figure, axes)
-    return figure
+    return with_legend(figure, axes)

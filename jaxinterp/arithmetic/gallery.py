@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import matplotlib
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
@@ -21,7 +20,6 @@ from jaxinterp.report import Picture, Section, Table
 _HEURISTICS_SHOWN = 3
 _NEURONS_EXPLAINING = 8
 _CANDIDATES = 8  # neurons of highest rank that are looked at, for each one shown
-_SIGNED = matplotlib.colormaps["RdBu_r"].with_extremes(bad="0.8")
 
 # Heuristics, best first, with the share of a neuron's held-out variance that each explains.
 Labels = dict[int, float]
@@ -32,7 +30,7 @@ def _name(run: TaskRun, neuron: int) -> str:
 
 
 def labels(run: TaskRun, neurons: Sequence[int]) -> dict[int, Labels]:
-    """Each neuron's matches, by how much of it they explain.
+    """Order each neuron's matching heuristics by how much of its variance they explain.
 
     The best score is no guide: a narrow heuristic that lies within a broad band scores 1.
     """
@@ -44,9 +42,9 @@ def labels(run: TaskRun, neurons: Sequence[int]) -> dict[int, Labels]:
     explained = fits.explained_by_each(_indicators(run, used), activation, held_out(run))
     return {
         neuron: {
-            int(used[i]): float(shares[i]) for i in np.argsort(-shares, kind="stable") if own[i]
+            int(used[i]): float(shares[i]) for i in np.argsort(-shares, kind="stable") if matches[i]
         }
-        for neuron, shares, own in zip(neurons, explained, match[:, used], strict=True)
+        for neuron, shares, matches in zip(neurons, explained, match[:, used], strict=True)
     }
 
 
@@ -55,19 +53,19 @@ def _indicators(run: TaskRun, heuristics: np.ndarray) -> terms.Terms:
     return terms.indicators(run.task.grid[run.task.rows], holds)
 
 
-def _heuristics(run: TaskRun, neuron: int, own: Labels, among: np.ndarray | None = None) -> str:
+def _heuristics(run: TaskRun, neuron: int, matched: Labels, among: np.ndarray | None = None) -> str:
     names, scores = run.classified["heuristic"].values, run.classified["score"].values[neuron]
-    found = [
+    texts = [
         f"{names[i]} ({explained:.2f}, {scores[i]:.2f})"
-        for i, explained in own.items()
+        for i, explained in matched.items()
         if among is None or among[i]
     ]
-    more = [f"{len(found) - _HEURISTICS_SHOWN} more"] if len(found) > _HEURISTICS_SHOWN else []
-    return "; ".join(found[:_HEURISTICS_SHOWN] + more) or "none"
+    more = [f"{len(texts) - _HEURISTICS_SHOWN} more"] if len(texts) > _HEURISTICS_SHOWN else []
+    return "; ".join(texts[:_HEURISTICS_SHOWN] + more) or "none"
 
 
 def _promoted(run: TaskRun, neuron: int, prompt: int | None = None) -> str:
-    """The tokens that gain most on a prompt, by default the one where the neuron is strongest."""
+    """List the tokens that gain most on a prompt, by default where the neuron is strongest."""
     activation = run.mapped["activation"].values[neuron]
     negative = activation[np.abs(activation).argmax() if prompt is None else prompt] < 0
     tokens = run.mapped["suppressed" if negative else "promoted"].values[neuron]
@@ -75,14 +73,14 @@ def _promoted(run: TaskRun, neuron: int, prompt: int | None = None) -> str:
 
 
 def _chosen(run: TaskRun) -> dict[int, Labels]:
-    """The neurons of highest rank, taking each type of heuristic, and none, in turn."""
+    """Choose the neurons of highest rank, taking each type of heuristic, and none, in turn."""
     count = run.settings.report.gallery
     by_rank = np.lexsort((-run.mapped["layer"].values, run.mapped["rank"].values))
     turns: dict[str, int] = {}
     order: list[tuple[int, bool, int, int]] = []
     candidates = labels(run, by_rank[: _CANDIDATES * count].tolist())
-    for neuron, own in candidates.items():
-        best = next(iter(own), None)
+    for neuron, matched in candidates.items():
+        best = next(iter(matched), None)
         kind = "" if best is None else str(run.classified["kind"].values[best])
         turns[kind] = turns.get(kind, 0) + 1
         order.append((turns[kind], not kind, len(order), neuron))
@@ -109,7 +107,7 @@ def portraits(run: TaskRun, neurons: dict[int, Labels]) -> list[Portrait]:
     how = run.settings.accounts
     fitter = fits.Fitter(terms.waves(run.task.grid[run.task.rows], how.period), activation, unseen)
     order, names = fitter.ranked(how.headline), terms.wave_names(how.period)
-    found = []
+    drawn = []
     for neuron, actual, by_waves, waves in zip(
         neurons, activation, fitter.fit_ranked(order).at(), order, strict=True
     ):
@@ -120,7 +118,7 @@ def portraits(run: TaskRun, neurons: dict[int, Labels]) -> list[Portrait]:
             name = str(run.classified["heuristic"].values[best[0]])
             by_rule = Map(name, _r_squared(actual, fitted, unseen), fitted)
         used = [names[term] for term in waves if term != fits.NO_TERM]
-        found.append(
+        drawn.append(
             Portrait(
                 Map("neuron", _name(run, neuron), actual),
                 by_rule,
@@ -128,7 +126,7 @@ def portraits(run: TaskRun, neurons: dict[int, Labels]) -> list[Portrait]:
                 list(dict.fromkeys(used)),
             )
         )
-    return found
+    return drawn
 
 
 def _r_squared(actual: np.ndarray, fitted: np.ndarray, unseen: np.ndarray) -> str:
@@ -136,7 +134,7 @@ def _r_squared(actual: np.ndarray, fitted: np.ndarray, unseen: np.ndarray) -> st
 
 
 def _draw(run: TaskRun, shown: Sequence[Portrait]) -> Figure:
-    """Two neurons a row. A neuron's three maps share a colour scale.
+    """Draw two neurons a row. A neuron's three maps share a colour scale.
 
     Lengths are in inches. Laying so many panels out automatically would take seconds.
     """
@@ -152,16 +150,14 @@ def _draw(run: TaskRun, shown: Sequence[Portrait]) -> Figure:
     where = run.mapped["op1"].values - low, run.mapped["op2"].values - low
     # Smoothing would wash out short periods, but a grid finer than the pixels needs it.
     style: dict[str, Any] = {"interpolation": "nearest" if high - low < 175 else "auto"}
-    style |= {"cmap": _SIGNED, "origin": "lower", "extent": (low - 0.5, high + 0.5) * 2}
+    style |= {"cmap": figures.SIGNED, "origin": "lower", "extent": (low - 0.5, high + 0.5) * 2}
     for i, portrait in enumerate(shown):
         sizes = np.abs(portrait.actual.values)
         reach = np.quantile(sizes, 0.995) or sizes.max() or 1.0
         x, y = i % across * wide + left, size[1] - (i // across + 1) * tall + below
         for j, one in enumerate((portrait.actual, portrait.heuristic, portrait.waves)):
-            ax, grid = (
-                panel(x + j * (side + gap), y, side, side),
-                np.full((high - low + 1,) * 2, np.nan),
-            )
+            ax = panel(x + j * (side + gap), y, side, side)
+            grid = np.full((high - low + 1,) * 2, np.nan)
             grid[where] = one.values / reach
             image = ax.imshow(grid, vmin=-1, vmax=1, **style)
             name = one.title if len(one.title) <= 28 else f"{one.title[:27]}…"
@@ -232,10 +228,10 @@ def explain(runs: Sequence[TaskRun], row: int) -> Section:
                 _name(run, n),
                 f"{activation[n]:.3g}",
                 f"{added[n]:.3g}",
-                _heuristics(run, n, own, holds),
+                _heuristics(run, n, matched, holds),
                 _promoted(run, n, prompt),
             ]
-            for n, own in explaining.items()
+            for n, matched in explaining.items()
         ]
     problem = runs[0].task.grid.text(row)
     solved = "solves" if runs[0].parent.mapped["correct"].values[row] else "does not solve"

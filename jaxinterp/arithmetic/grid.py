@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxinterp.arithmetic.settings import OPERATORS, PromptSettings
 from jaxinterp.errors import InputError, suggest
-from jaxinterp.operations import OPERATIONS
+from jaxinterp.eval.operations import OPERATIONS
 
 WHOLE = "result"  # the only place where every number is one token
 DIGITS_AFTER = {WHOLE: 0, "units": 0, "tens": 1, "hundreds": 2, "thousands": 3}
@@ -92,9 +92,9 @@ class Tokens:
     def answer_lengths(self) -> np.ndarray:
         return self.lengths - self.marks[:, -1]
 
-    def tasks(self, places: Iterable[str]) -> list["Task"]:
+    def tasks(self, places: Iterable[str]) -> list["PlaceTask"]:
         """One task for each place that some answer has."""
-        tasks = [Task(self, place) for place in (places if self.split else [WHOLE])]
+        tasks = [PlaceTask(self, place) for place in (places if self.split else [WHOLE])]
         return [task for task in tasks if len(task.rows)]
 
 
@@ -173,7 +173,7 @@ def _check_answers(tokens: Tokens, texts: list[str], tokenizer: Any) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class PlaceTask:
     """Predicting one token of the answer, given the prompt and the answer's earlier digits."""
 
     tokens: Tokens
@@ -237,7 +237,7 @@ class Task:
         return np.array([rng.choice(found) for found in self._partners_in(self, rows)])
 
     def partners_among(
-        self, tasks: Sequence["Task"], rows: np.ndarray, rng: np.random.Generator
+        self, tasks: Sequence["PlaceTask"], rows: np.ndarray, rng: np.random.Generator
     ) -> tuple[list[str], list[int]]:
         """Their operators and rows, with each of `tasks` that has a partner equally likely."""
         operators, chosen = [], []
@@ -247,7 +247,7 @@ class Task:
             chosen.append(int(rng.choice(found[which])))
         return operators, chosen
 
-    def _partners_in(self, task: "Task", rows: np.ndarray) -> Iterator[np.ndarray]:
+    def _partners_in(self, task: "PlaceTask", rows: np.ndarray) -> Iterator[np.ndarray]:
         alike = task._hard[(task._layouts(task._hard) == self._layouts(rows[:1])).all(1)]
         earlier, values = task._earlier(alike), task.values(alike)
         for before, value in zip(self._earlier(rows), self.values(rows), strict=True):

@@ -56,18 +56,18 @@ class Rule:
     direct: bool
     holds: Callable[[Grid], np.ndarray]
     depth: depths.Depth | None = None  # None scores it on as many top prompts as satisfy it
-    group: str = (
-        ""  # heuristics of one group are scored together, so they should split a grid alike
-    )
+    group: str = ""  # a group is scored together, so its heuristics should split a grid alike
 
 
-def catalogue(grid: Grid, settings: HeuristicSettings, own: Iterable[Heuristic] = ()) -> list[Rule]:
-    """The heuristics to score on a grid, as `settings.rule` scores them."""
+def catalogue(
+    grid: Grid, settings: HeuristicSettings, custom: Iterable[Heuristic] = ()
+) -> list[Rule]:
+    """List the heuristics to score on a grid, as `settings.rule` scores them."""
     rules = [rule for on in NUMBERS for rule in _on_one_number(grid, on, settings)]
     if _extended(settings):
         rules += _on_both_operands(grid, settings)
     same = Rule("op1 = op2", "identical operands", "problem", False, lambda g: g.op1 == g.op2)
-    others = [same, *own_rules(settings, own)]
+    others = [same, *own_rules(settings, custom)]
     rules += [rule for rule in others if _fits(rule.holds(grid).sum(), len(grid), settings)]
     names = [rule.name for rule in rules]
     for rule in others[1:]:
@@ -77,15 +77,20 @@ def catalogue(grid: Grid, settings: HeuristicSettings, own: Iterable[Heuristic] 
 
 
 def other_catalogue(
-    grid: Grid, settings: HeuristicSettings, own: Iterable[Heuristic] = ()
+    grid: Grid, settings: HeuristicSettings, custom: Iterable[Heuristic] = ()
 ) -> list[Rule]:
-    """The catalogue of the rule that the settings do not choose."""
+    """List the heuristics of the rule that the settings do not choose."""
     other = replace(settings, rule="code" if settings.rule == "text" else "text")
-    return catalogue(grid, other, own)
+    return catalogue(grid, other, custom)
 
 
-def own_rules(settings: HeuristicSettings, own: Iterable[Heuristic]) -> list[Rule]:
-    given = [*(Heuristic(name, text) for name, text in settings.custom.items()), *own]
+def truth_table(rules: Iterable[Rule], grid: Grid) -> np.ndarray:
+    """Say where each heuristic holds, as [heuristic, prompt]."""
+    return np.array([rule.holds(grid) for rule in rules], bool).reshape(-1, len(grid))
+
+
+def own_rules(settings: HeuristicSettings, custom: Iterable[Heuristic]) -> list[Rule]:
+    given = [*(Heuristic(name, text) for name, text in settings.custom.items()), *custom]
     return [_own_rule(heuristic) for heuristic in given]
 
 
@@ -114,7 +119,7 @@ class _Candidate(NamedTuple):
 
 
 def _on_one_number(grid: Grid, on: str, settings: HeuristicSettings) -> Iterator[Rule]:
-    """Of any that hold on the same prompts and are scored alike, the first stays."""
+    """Yield the rules on one number, but none that repeats another's prompts and scoring."""
     values, counts = np.unique(getattr(grid, on), return_counts=True)
     by_code, seen = settings.rule == "code", set()
     for name, kind, test, depth in _candidates(on, int(values[-1]), grid.operator, settings):
@@ -158,7 +163,7 @@ def _candidates(
 
 
 def _on_both_operands(grid: Grid, settings: HeuristicSettings) -> Iterator[Rule]:
-    """Both in one range, of those that tile the operands, or both with one remainder."""
+    """Yield the rules that put both operands in one range, or give both one remainder."""
     top, by_code = int(max(grid.op1.max(), grid.op2.max())), settings.rule == "code"
     tests: list[tuple[str, str, Test, depths.Depth | None]] = []
     for width in settings.widths:

@@ -10,16 +10,16 @@ import xarray as xr
 
 import jaxinterp as ji
 from jaxinterp import metrics
-from jaxinterp.arithmetic.grid import DIGITS_AFTER, Task
+from jaxinterp.arithmetic.grid import DIGITS_AFTER, PlaceTask
 from jaxinterp.arithmetic.settings import KnockoutSettings
-from jaxinterp.model import Model
+from jaxinterp.model.api import Model
 
 CHOICES = ("associated", "random", "matched")
 MIN_GROUP = 5  # prompts, heuristics or pairs below which nothing is compared
 
 
 def association(classified: xr.Dataset, prompts: np.ndarray) -> np.ndarray:
-    """[prompt, neuron]: the best score among a neuron's heuristics that hold there, or else 0."""
+    """Give [prompt, neuron]: the best score of a neuron's heuristics that hold there, or 0."""
     score = classified["score"].where(classified["match"], 0).values
     holds = classified["holds"].values
     best = [score[:, holds[:, prompt]].max(1, initial=0) for prompt in prompts]
@@ -27,14 +27,18 @@ def association(classified: xr.Dataset, prompts: np.ndarray) -> np.ndarray:
 
 
 def testable(mapped: xr.Dataset, classified: xr.Dataset, rng: np.random.Generator) -> np.ndarray:
-    """The correctly answered prompts that classification did not see, in random order."""
+    """Shuffle the correctly answered prompts that classification did not see."""
     return rng.permutation(np.flatnonzero(mapped["correct"].values & classified["testable"].values))
 
 
 def _accuracy(
-    model: Model, task: Task, rows: np.ndarray, cells: Sequence[ji.Selection], position: int | None
+    model: Model,
+    task: PlaceTask,
+    rows: np.ndarray,
+    cells: Sequence[ji.Selection],
+    position: int | None,
 ) -> np.ndarray:
-    """[cell, prompt]: whether the answer survives zeroing each cell at a position, or at all."""
+    """Say if the answer survives zeroing each cell at `position` or everywhere: [cell, prompt]."""
     swept = ji.sweep(
         model,
         task.prompts(rows),
@@ -47,14 +51,13 @@ def _accuracy(
 
 def by_heuristic(
     model: Model,
-    task: Task,
+    task: PlaceTask,
     mapped: xr.Dataset,
     classified: xr.Dataset,
     settings: KnockoutSettings,
     rng: np.random.Generator,
-    edition: int,
 ) -> xr.Dataset:
-    """Figure 7: accuracy without one heuristic's neurons, where it holds and where it does not."""
+    """Zero each heuristic's neurons, and grade the prompts where it holds and others (Figure 7)."""
     pool = testable(mapped, classified, rng)[: settings.pool]
     holds = classified["holds"].values[:, pool]
     enough = np.minimum(holds.sum(1), (~holds).sum(1)) >= MIN_GROUP
@@ -71,7 +74,7 @@ def by_heuristic(
         mask = np.zeros((model.spec.layers, model.spec.neurons), bool)
         mask[mapped["layer"].values[member], mapped["index"].values[member]] = True
         cells.append(ji.at("mlp_post", mask=ji.named(mask, "layer", "neuron")))
-    survived = _accuracy(model, task, task.rows[pool], cells, -1 if edition == 1 else None)
+    survived = _accuracy(model, task, task.rows[pool], cells, None)
     groups = np.stack([holds[chosen], ~holds[chosen]], axis=1)
     groups &= groups.cumsum(-1) <= settings.prompts
     axes = ("heuristic", "group")
@@ -90,7 +93,7 @@ def by_heuristic(
 
 
 def nearest_free(wanted: np.ndarray, values: np.ndarray, free: np.ndarray) -> np.ndarray:
-    """For each of `wanted` in turn, the index of the nearest of `values` that is still free."""
+    """Find, for each of `wanted` in turn, the index of the nearest of `values` still free."""
     free, partners = free.copy(), []
     for value in wanted:
         partners.append(np.where(free, np.abs(values - value), np.inf).argmin())
@@ -101,7 +104,7 @@ def nearest_free(wanted: np.ndarray, values: np.ndarray, free: np.ndarray) -> np
 def choose_neurons(
     scores: np.ndarray, top: np.ndarray, strength: np.ndarray, most: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """[choice, n]: one layer's neurons to zero for one prompt, in order, and the two controls.
+    """Choose one layer's neurons to zero for one prompt, and the two controls, as [choice, n].
 
     `scores` is the association of the neurons `top`, and `strength` covers the whole layer. There
     are equally many of each choice, so no more than the top neurons that are unassociated.
@@ -117,13 +120,13 @@ def choose_neurons(
 
 def by_prompt(
     model: Model,
-    task: Task,
+    task: PlaceTask,
     mapped: xr.Dataset,
     classified: xr.Dataset,
     settings: KnockoutSettings,
     rng: np.random.Generator,
 ) -> xr.Dataset:
-    """Figure 8: accuracy without each prompt's own heuristic neurons, and without others."""
+    """Zero each prompt's associated neurons, or as many others, and grade it (Figure 8)."""
     prompts = testable(mapped, classified, rng)[: settings.prompts]
     if len(prompts) < MIN_GROUP:
         return xr.Dataset()
@@ -135,11 +138,11 @@ def by_prompt(
     masks = np.zeros((len(CHOICES), len(counts), spec.layers, len(rows), spec.neurons), bool)
     removed = np.zeros((len(CHOICES), len(counts), len(rows)))
     for layer, activation in zip(layers, activations, strict=True):
-        own = mapped["layer"].values == layer
+        in_layer = mapped["layer"].values == layer
         norms = _vector_norms(model, layer)
-        top = mapped["index"].values[own]
+        top = mapped["index"].values[in_layer]
         for prompt, strength in enumerate(np.abs(activation) * norms):
-            chosen = choose_neurons(scores[prompt, own], top, strength, counts[-1], rng)
+            chosen = choose_neurons(scores[prompt, in_layer], top, strength, counts[-1], rng)
             for i, n in enumerate(counts):
                 np.put_along_axis(masks[:, i, layer, prompt], chosen[:, :n], True, axis=1)
                 removed[:, i, prompt] += strength[chosen[:, :n]].sum(1)
@@ -159,20 +162,19 @@ def by_prompt(
 
 
 def _vector_norms(model: Model, layer: int) -> np.ndarray:
-    """The length of what each neuron writes."""
+    """Measure the length of the vector that each neuron writes."""
     vectors = model.weight("W_out", layer).unwrap("neuron", "embed")
     return np.sqrt(np.asarray((vectors * vectors).sum(1)))
 
 
 def failures(
-    task: Task,
+    task: PlaceTask,
     mapped: xr.Dataset,
     classified: xr.Dataset,
     pairs: int,
     rng: np.random.Generator,
-    edition: int,
 ) -> xr.Dataset:
-    """Figure 9: associated neurons and their contribution, on pairs of like-sized results."""
+    """Compare the associated neurons on right and wrong answers of like size (Figure 9)."""
     digit_right = mapped["digit_correct"].values[:, DIGITS_AFTER[task.place]]
     right = rng.permutation(np.flatnonzero(mapped["correct"].values))
     wrong = rng.permutation(np.flatnonzero(~digit_right))[: min(pairs, len(right))]
@@ -185,9 +187,11 @@ def failures(
     logit = mapped["logit"].values[:, mapped["answer"].values[prompts]]
     added = (mapped["activation"].values[:, prompts] * logit).T
     axes = ("answer", "pair")
-    sums = {"neurons": associated, "contribution": added * associated}
-    if edition > 1:
-        sums["unassociated_contribution"] = added * ~associated
+    sums = {
+        "neurons": associated,
+        "contribution": added * associated,
+        "unassociated_contribution": added * ~associated,
+    }
     return xr.Dataset(
         {name: (axes, values.sum(1).reshape(2, -1)) for name, values in sums.items()},
         coords={"answer": ["right", "wrong"], "result": (axes, result[prompts].reshape(2, -1))},

@@ -9,20 +9,19 @@ import xarray as xr
 import jaxinterp as ji
 from jaxinterp import circuits, probes
 from jaxinterp.arithmetic.experiment import Experiment, correct
-from jaxinterp.arithmetic.grid import Task
+from jaxinterp.arithmetic.grid import PlaceTask
 from jaxinterp.arithmetic.settings import NeuronSettings, ProbeSettings
-from jaxinterp.engine import costs, devices
-from jaxinterp.nn.network import Network
+from jaxinterp.planning import tools
 
 
 def probe_result(
-    model: ji.Model, task: Task, settings: ProbeSettings, rng: np.random.Generator, edition: int
+    model: ji.Model, task: PlaceTask, settings: ProbeSettings, rng: np.random.Generator
 ) -> xr.Dataset:
-    """Figure 3: where a linear probe reads the answer, and from that the first late layer."""
+    """Find where a linear probe reads the answer, and so the first late layer (Figure 3)."""
     rows = np.sort(rng.permutation(task.aligned)[: settings.prompts])
     positions = list(task.positions.values())
     how = probes.Settings(
-        memory=probe_memory(model.network, len(rows) * len(positions)),
+        memory=probe_memory(model, len(rows) * len(positions)),
         steps=settings.steps,
         batch=settings.batch,
         learning_rate=settings.learning_rate,
@@ -31,58 +30,56 @@ def probe_result(
     )
     prompts, labels = task.prompts(rows), task.values(rows)
     # The paper splits by problem, and no two problems are the same.
-    found = probes.scan(model, prompts, labels, position=positions, settings=how, groups=rows)
-    found = found.transpose("layer", "position", ...)
-    score = found["score"].values
-    final = found.isel(layer=-1, position=-1)
+    scanned = probes.scan(model, prompts, labels, position=positions, settings=how, groups=rows)
+    scanned = scanned.transpose("layer", "position", ...)
+    score = scanned["score"].values
+    final = scanned.isel(layer=-1, position=-1)
     result = xr.Dataset(
         {
             "accuracy": (("layer", "role"), score),
-            "shuffled": (("layer", "role"), found["shuffled"].values),
+            "shuffled": (("layer", "role"), scanned["shuffled"].values),
             "final_correct": ("prompt", (final["prediction"] == final["target"]).values),
         },
         coords={"role": list(task.positions)},
     )
-    floor = 0.0
-    if edition > 1:
-        result["inputs_correct"] = "prompt", probe_inputs(prompts, labels, how)
-        floor = float(result["inputs_correct"].mean())
+    result["inputs_correct"] = "prompt", probe_inputs(prompts, labels, how)
+    floor = float(result["inputs_correct"].mean())
     return result.assign_attrs(
-        chance=float(found["chance"]), first_late=half_way(score[:, -1], floor)
+        chance=float(scanned["chance"]), first_late=half_way(score[:, -1], floor)
     )
 
 
 def probe_inputs(prompts: list[list[int]], labels: np.ndarray, how: probes.Settings) -> np.ndarray:
-    """Which held-out prompts a probe gets right with no model, from each token one-hot."""
+    """Say which held-out prompts a probe gets right with no model, from one-hot tokens."""
     columns = [tokens[:, None] == np.unique(tokens) for tokens in np.array(prompts).T]
-    found = probes.fit(
+    fitted = probes.fit(
         ji.named(np.hstack(columns).astype(np.float32), "prompt", "embed"), labels, settings=how
     )
-    return (found["prediction"] == found["target"]).values
+    return (fitted["prediction"] == fitted["target"]).values
 
 
 def half_way(accuracy: np.ndarray, floor: float) -> int:
-    """The first layer whose accuracy is half-way from `floor` to the best."""
+    """Find the first layer whose accuracy is half-way from `floor` to the best."""
     best = accuracy.max()
     return int(np.argmax(accuracy >= min((floor + best) / 2, best)))
 
 
-def probe_memory(network: Network, tokens: int) -> float:
-    """Room for one layer's stream at so many tokens, and for more where there is plenty.
+def probe_memory(model: ji.Model, tokens: int) -> float:
+    """Allow the bytes of one layer's stream at so many tokens, and more where there is plenty.
 
     Each group of layers that fits costs a pass over the prompts.
     """
-    spec = network.spec
+    spec = model.spec
     one_layer = 4 * tokens * max(spec.width, spec.heads * spec.head_dim)
-    plenty = min(costs.budget(network) // 4, devices.host_bytes() // 8)
+    plenty = tools.spare_bytes(model)
     return max(probes.Settings().memory, one_layer, plenty)
 
 
-def check_first_late(settings: NeuronSettings, model: ji.Model) -> None:
-    if settings.first_late is not None and settings.first_late >= model.spec.layers:
+def check_first_late(settings: NeuronSettings, model: str, layers: int) -> None:
+    if settings.first_late is not None and settings.first_late >= layers:
         raise ji.InputError(
-            f"neurons.first_late is {settings.first_late}, and {model.name} has layers 0 to "
-            f"{model.spec.layers - 1}. Give one of those, or leave it out for the probes to decide."
+            f"neurons.first_late is {settings.first_late}, and {model} has layers 0 to "
+            f"{layers - 1}. Give one of those, or leave it out for the probes to decide."
         )
 
 
@@ -91,7 +88,7 @@ def top_count(width: int, settings: NeuronSettings) -> int:
 
 
 def rank_neurons(experiment: Experiment, first_late: int, settings: NeuronSettings) -> xr.Dataset:
-    """Figure 4: late neurons by their effect's mean plus standard deviation over the prompts."""
+    """Rank the late neurons by their effect's mean plus standard deviation (Figure 4)."""
     spec, over = experiment.model.spec, ("layer", "neuron")
     late = list(range(first_late, spec.layers))
     where = ji.at("mlp_post", layer=late, position=-1)
@@ -125,48 +122,48 @@ def top_neurons(ranking: xr.Dataset) -> xr.DataArray:
 
 
 def thin_circuit(
-    experiment: Experiment,
-    circuit: xr.Dataset,
-    ranking: xr.Dataset,
-    rng: np.random.Generator,
-    edition: int,
+    experiment: Experiment, heads: np.ndarray, ranking: xr.Dataset, rng: np.random.Generator
 ) -> xr.Dataset:
-    """Figure 4: the circuit's faithfulness with only the top k neurons of each late layer."""
-    heads, top = circuit["ranked"].values[: circuit.attrs["size"]], ranking.attrs["top"]
+    """Measure faithfulness with only the top k neurons of each late layer (Figure 4)."""
+    top = ranking.attrs["top"]
     width, late = experiment.model.spec.neurons, ranking["layer"].values.tolist()
     counts = sorted({0, top // 4, top, min(4 * top, width), min(16 * top, width), width})
     best = ranking["order"].values
 
     def thinned(orders: np.ndarray, k: int, position: int | None = None) -> circuits.Circuit:
         by_layer = zip(late, orders, strict=True)
-        return experiment.circuit(heads, {(layer, position): own[:k] for layer, own in by_layer})
+        return experiment.circuit(
+            heads, {(layer, position): order[:k] for layer, order in by_layer}
+        )
 
     # The paper ablates at every position. Effects were measured at the last, so that is shown too.
     scopes = {"every position": None, "last position": -1}
     kept = [thinned(best, k, position) for position in scopes.values() for k in counts]
     random = rng.permuted(best, axis=1)
-    controls = [thinned(random, k) for k in counts] if edition > 1 else []
-    found = experiment.faithfulness(dict(enumerate(kept + controls)), discovery=False)
-    own, shape = found.isel(k=slice(len(kept))), (len(scopes), len(counts))
+    controls = [thinned(random, k) for k in counts]
+    scores = experiment.faithfulness(dict(enumerate(kept + controls)), discovery=False)
+    of_top, shape = scores.isel(k=slice(len(kept))), (len(scopes), len(counts))
     result = xr.Dataset(
         {
-            "faithfulness": (("scope", "neurons"), own["faithfulness"].values.reshape(shape)),
-            "circuit": (("scope", "neurons", "prompt"), own["circuit"].values.reshape(*shape, -1)),
-            "model": ("prompt", found["model"].values),
-            "nothing": ("prompt", found["nothing"].values[0]),
+            "faithfulness": (("scope", "neurons"), of_top["faithfulness"].values.reshape(shape)),
+            "circuit": (
+                ("scope", "neurons", "prompt"),
+                of_top["circuit"].values.reshape(*shape, -1),
+            ),
+            "model": ("prompt", scores["model"].values),
+            "nothing": ("prompt", scores["nothing"].values[0]),
         },
         coords={"scope": list(scopes), "neurons": counts},
     )
-    if edition > 1:
-        result["random_faithfulness"] = "neurons", found["faithfulness"].values[len(kept) :]
-        result["random_circuit"] = ("neurons", "prompt"), found["circuit"].values[len(kept) :]
-        everywhere, last = result["circuit"]
-        result["correct"] = correct(
-            {
-                "top": everywhere.sel(neurons=top),
-                "last_position": last.sel(neurons=top),
-                "none": everywhere.sel(neurons=0),
-                "random": result["random_circuit"].sel(neurons=top),
-            }
-        )
+    result["random_faithfulness"] = "neurons", scores["faithfulness"].values[len(kept) :]
+    result["random_circuit"] = ("neurons", "prompt"), scores["circuit"].values[len(kept) :]
+    everywhere, last = result["circuit"]
+    result["correct"] = correct(
+        {
+            "top": everywhere.sel(neurons=top),
+            "last_position": last.sel(neurons=top),
+            "none": everywhere.sel(neurons=0),
+            "random": result["random_circuit"].sel(neurons=top),
+        }
+    )
     return result

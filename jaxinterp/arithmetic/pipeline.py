@@ -2,20 +2,20 @@
 
 import zlib
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import xarray as xr
 
-from jaxinterp.arithmetic import components, knockout, localization, survey, untrained
-from jaxinterp.arithmetic.classification import Scorer, warn_of_unused
+from jaxinterp.arithmetic import components, knockout, localization, survey
+from jaxinterp.arithmetic.classification import HeuristicScorer, warn_of_unused
 from jaxinterp.arithmetic.experiment import Experiment
-from jaxinterp.arithmetic.grid import Task, Tokens, make_grid, read_grid
-from jaxinterp.arithmetic.heuristics import Heuristic, Rule, catalogue, other_catalogue
+from jaxinterp.arithmetic.grid import PlaceTask, Tokens, make_grid, read_grid
+from jaxinterp.arithmetic.heuristics import Heuristic, Rule, catalogue, other_catalogue, truth_table
 from jaxinterp.arithmetic.settings import OPERATORS, PromptSettings, StudySettings
 from jaxinterp.arithmetic.stages import Stages
 from jaxinterp.errors import InputError
-from jaxinterp.model import Model
+from jaxinterp.model.api import Model
 from jaxinterp.storage.identity import digest, weights_digest
 
 
@@ -31,14 +31,14 @@ class Grids(dict[str, Tokens]):
         return self[operator]
 
     def readable(self) -> list[Tokens]:
-        """The grids of all operators, studied or not, but for those that the tokenizer lacks."""
-        found = []
+        """Tokenize the grids of all operators, studied or not, that the tokenizer can read."""
+        grids = []
         for operator in OPERATORS:
             try:
-                found.append(self[operator])
+                grids.append(self[operator])
             except InputError:
                 continue
-        return found
+        return grids
 
 
 class OperatorRun:
@@ -51,23 +51,23 @@ class OperatorRun:
         operator: str,
         settings: StudySettings,
         stages: Stages,
-        own: Iterable[Heuristic] = (),
+        custom: Iterable[Heuristic] = (),
     ) -> None:
-        localization.check_first_late(settings.neurons, model)
+        localization.check_first_late(settings.neurons, model.name, model.spec.layers)
         self.model, self.grids, self.settings, self.stages = model, grids, settings, stages
-        self.tokens, self.name, self.own = grids[operator], OPERATORS[operator], list(own)
+        self.tokens, self.name, self.custom = grids[operator], OPERATORS[operator], list(custom)
         ids = np.array([token for row in self.tokens.ids for token in row])
-        parts = [weights_digest(model.network), ids, settings.seed, settings.prompts]
-        self.key = digest(parts if settings.edition == 1 else [*parts, settings.edition])
+        weights = weights_digest(model.network)
+        self.key = digest([weights, ids, settings.seed, settings.prompts, settings.edition])
 
     def rng(self, name: str) -> np.random.Generator:
-        """Random numbers that depend on the stage alone, so that a resumed run draws the same."""
+        """Seed a generator by the stage's name alone, so that a resumed run draws the same."""
         return np.random.default_rng([self.settings.seed, zlib.crc32(name.encode())])
 
     def stage(
         self, name: str, inputs: list[object], compute: Callable[[np.random.Generator], xr.Dataset]
     ) -> xr.Dataset:
-        """`inputs` holds the settings and the earlier stages that `compute` reads."""
+        """Read or compute a stage. `inputs` holds the settings and stages that `compute` reads."""
         parts = [item.attrs["key"] if isinstance(item, xr.Dataset) else item for item in inputs]
         key = digest([self.key, name, *parts])
         return self.stages.get(name, key, lambda: compute(self.rng(name)))
@@ -90,7 +90,7 @@ class OperatorRun:
 
     @property
     def skipped(self) -> str:
-        """Why the operator cannot be studied, or nothing."""
+        """Say why the operator cannot be studied, or return an empty text."""
         if not len(self.tokens.grid):
             return "No problem has operands and a result within the config's limits."
         if self.screened.attrs["skipped"] or self.studied:
@@ -120,19 +120,22 @@ class OperatorRun:
 
     @cached_property
     def untrained(self) -> xr.Dataset:
-        """The same neurons in an untrained model. Only its scores are kept on disk."""
-        first = self.settings.edition == 1  # which scores nothing on the held-out rows
-        rows = np.flatnonzero(~self.held_out) if first else np.arange(len(self.held_out))
-        return untrained.map_neurons(self.model, self.settings.seed, self.tokens, self.table, rows)
+        """Map the same neurons in an untrained model, whose weights are freed on return."""
+        control, rows = self.model.randomized(self.settings.seed), np.arange(len(self.tokens.grid))
+        return survey.map_neurons(control, self.tokens, self.table, rows, grade=False)
+
+
+def _scorer_inputs(mapped: xr.Dataset) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return mapped["activation"].values, mapped["logit"].values, mapped["answer"].values
 
 
 class TaskRun:
     """The stages of one operator and place."""
 
-    def __init__(self, parent: OperatorRun, task: Task) -> None:
+    def __init__(self, parent: OperatorRun, task: PlaceTask) -> None:
         self.parent, self.task = parent, task
         self.model, self.settings = parent.model, parent.settings
-        self.edition = self.settings.edition
+        self.grid = task.grid[task.rows]  # the problems whose answer has this place
 
     def stage(
         self, name: str, inputs: list[object], compute: Callable[[np.random.Generator], xr.Dataset]
@@ -140,10 +143,10 @@ class TaskRun:
         return self.parent.stage(f"{self.parent.name}/{self.task.place}/{name}", inputs, compute)
 
     @cached_property
-    def siblings(self) -> dict[str, Task]:
-        """The task of this place for each operator, studied or not."""
+    def siblings(self) -> dict[str, PlaceTask]:
+        """Make the task of this place for each operator, studied or not."""
         grids = self.parent.grids.readable()
-        return {tokens.grid.operator: Task(tokens, self.task.place) for tokens in grids}
+        return {tokens.grid.operator: PlaceTask(tokens, self.task.place) for tokens in grids}
 
     @cached_property
     def chosen(self) -> xr.Dataset:
@@ -171,8 +174,8 @@ class TaskRun:
         how = self.settings.circuit
         return self.stage(
             "patching",
-            [how.mlp_prompts] if self.edition == 1 else [how.mlp_prompts, how.candidates],
-            lambda _: components.patch_components(self.experiment, how, self.edition),
+            [how.mlp_prompts, how.candidates],
+            lambda _: components.patch_components(self.experiment, how),
         )
 
     @cached_property
@@ -181,8 +184,13 @@ class TaskRun:
         return self.stage(
             "circuit",
             [self.patched, how],
-            lambda _: components.find_circuit(self.experiment, self.patched, how, self.edition),
+            lambda _: components.find_circuit(self.experiment, self.patched, how),
         )
+
+    @property
+    def heads(self) -> np.ndarray:
+        """List the circuit's heads as (layer, head) pairs, best first."""
+        return self.circuit["ranked"].values[: self.circuit.attrs["size"]]
 
     @cached_property
     def probed(self) -> xr.Dataset:
@@ -190,7 +198,7 @@ class TaskRun:
         return self.stage(
             "probes",
             [how],
-            lambda rng: localization.probe_result(self.model, self.task, how, rng, self.edition),
+            lambda rng: localization.probe_result(self.model, self.task, how, rng),
         )
 
     @cached_property
@@ -212,9 +220,7 @@ class TaskRun:
         return self.stage(
             "neuron_circuit",
             [self.circuit, self.ranking],
-            lambda rng: localization.thin_circuit(
-                self.experiment, self.circuit, self.ranking, rng, self.edition
-            ),
+            lambda rng: localization.thin_circuit(self.experiment, self.heads, self.ranking, rng),
         )
 
     @cached_property
@@ -223,68 +229,66 @@ class TaskRun:
 
     @cached_property
     def rules(self) -> list[Rule]:
-        grid, how = self.task.grid[self.task.rows], self.settings.heuristics
-        rules = catalogue(grid, how, self.parent.own)
-        warn_of_unused(rules, grid, how, self.parent.own)
+        how = self.settings.heuristics
+        rules = catalogue(self.grid, how, self.parent.custom)
+        warn_of_unused(rules, self.grid, how, self.parent.custom)
         return rules
 
     @cached_property
-    def scorer(self) -> Scorer:
-        grid, how = self.task.grid[self.task.rows], self.settings.heuristics
-        return Scorer(
+    def scorer(self) -> HeuristicScorer:
+        grid, how = self.grid, self.settings.heuristics
+        return HeuristicScorer(
             grid,
             self.rules,
             how,
             signed=self.model.spec.gated,
             rng=self.parent.rng(f"{self.task.name}/ties"),
             rows=np.flatnonzero(~self.parent.held_out[self.task.rows]),
-            compared=None if self.edition == 1 else other_catalogue(grid, how, self.parent.own),
+            compared=other_catalogue(grid, how, self.parent.custom),
         )
 
-    def score(
-        self, mapped: xr.Dataset, shuffle: np.random.Generator | None = None
-    ) -> tuple[xr.Dataset, list[Rule]]:
-        activation, logit, answer = (mapped[k].values for k in ("activation", "logit", "answer"))
-        return self.scorer.score(activation, logit, answer, shuffle=shuffle)
+    def score(self, mapped: xr.Dataset, shuffle: np.random.Generator | None = None) -> xr.Dataset:
+        """Score the mapped neurons on every heuristic, with `shuffle` as a control."""
+        return self.scorer.score(*_scorer_inputs(mapped), shuffle=shuffle)[0]
+
+    def label(self, mapped: xr.Dataset) -> xr.Dataset:
+        """Score the mapped neurons, and keep the heuristics that match, with where each `holds`."""
+        scored, rules = self.scorer.score(*_scorer_inputs(mapped))
+        used = np.flatnonzero(scored["match"].values.any(0))
+        holds = truth_table([rules[i] for i in used], self.grid)
+        return scored.isel(heuristic=used).assign(holds=(("heuristic", "prompt"), holds))
 
     def _control(self, name: str, scored: xr.Dataset) -> dict[str, xr.DataArray]:
-        """What is kept of a control: whether each neuron matches, in all and by rule and side."""
-        found = {name: scored["match"].any("heuristic")}
-        return found if self.edition == 1 else found | {f"{name}_by_rule": scored["classified"]}
+        """Keep whether each neuron of a control matches, in all and by rule and side."""
+        return {name: scored["match"].any("heuristic"), f"{name}_by_rule": scored["classified"]}
 
     @cached_property
     def classified(self) -> xr.Dataset:
-        """Figure 6: the heuristics that some neuron matches, and the prompts where each holds."""
-        grid, how = self.task.grid[self.task.rows], self.settings.heuristics
+        """Find the heuristics that the top neurons match, and where each holds (Figure 6)."""
+        grid, how = self.grid, self.settings.heuristics
 
         def compute(rng: np.random.Generator) -> xr.Dataset:
-            scored, rules = self.score(self.mapped)
-            used = np.flatnonzero(scored["match"].values.any(0))
-            holds = np.array([rules[i].holds(grid) for i in used], bool).reshape(-1, len(grid))
-            shuffled = self._control("shuffled", self.score(self.mapped, rng)[0])
-            result = scored.isel(heuristic=used).assign(shuffled)
-            result = result.assign(
-                holds=(("heuristic", "prompt"), holds),
-                testable=("prompt", self.parent.held_out[self.task.rows] | (how.held_out == 0)),
-            )
+            shuffled = self._control("shuffled", self.score(self.mapped, rng))
+            testable = self.parent.held_out[self.task.rows] | (how.held_out == 0)
+            result = self.label(self.mapped).assign(shuffled).assign(testable=("prompt", testable))
             where = {name: self.mapped[name].variable for name in ("layer", "index")}
             return result.assign_coords(where).assign_coords(grid.coords())
 
         # A function counts by what it does on the grid.
-        own = [(r.name, r.direct, r.holds(grid)) for r in self.rules if r.kind == "custom"]
-        return self.stage("heuristics", [self.parent.mapped, how, own], compute)
+        custom = [(r.name, r.direct, r.holds(grid)) for r in self.rules if r.kind == "custom"]
+        return self.stage("heuristics", [self.parent.mapped, how, custom], compute)
 
     @cached_property
     def untrained(self) -> xr.Dataset:
         def compute(_: np.random.Generator) -> xr.Dataset:
-            scored, _rules = self.score(survey.for_task(self.parent.untrained, self.task))
+            scored = self.score(survey.for_task(self.parent.untrained, self.task))
             return xr.Dataset(self._control("classified", scored))
 
         return self.stage("untrained", [self.classified], compute)
 
     @property
     def matched(self) -> dict[str, xr.DataArray]:
-        """[rule, side, neuron]: who matches, in the model and its controls. Not in edition 1."""
+        """Say which neurons match, as [rule, side, neuron], in the model and in its controls."""
         return {
             "classified": self.classified["classified"],
             "shuffled": self.classified["shuffled_by_rule"],
@@ -293,9 +297,7 @@ class TaskRun:
 
     @cached_property
     def by_heuristic(self) -> xr.Dataset:
-        return self._knockout(
-            "heuristic_knockout", partial(knockout.by_heuristic, edition=self.edition)
-        )
+        return self._knockout("heuristic_knockout", knockout.by_heuristic)
 
     @cached_property
     def by_prompt(self) -> xr.Dataset:
@@ -315,7 +317,5 @@ class TaskRun:
         return self.stage(
             "failures",
             [self.classified, pairs],
-            lambda rng: knockout.failures(
-                self.task, self.mapped, self.classified, pairs, rng, self.edition
-            ),
+            lambda rng: knockout.failures(self.task, self.mapped, self.classified, pairs, rng),
         )

@@ -4,21 +4,20 @@ The task with the longest prompts stands for all.
 """
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
 import jaxinterp as ji
 from jaxinterp import circuits, metrics
-from jaxinterp.arithmetic import localization, survey, untrained
+from jaxinterp.arithmetic import localization, survey
 from jaxinterp.arithmetic.accounts.replacement import PATCH_BYTES
-from jaxinterp.arithmetic.grid import Task, make_grid, read_grid
+from jaxinterp.arithmetic.grid import PlaceTask, make_grid, read_grid
 from jaxinterp.arithmetic.knockout import CHOICES
 from jaxinterp.arithmetic.settings import StudySettings
-from jaxinterp.engine import costs
-from jaxinterp.model import Model
+from jaxinterp.loading.networks import abstract_network
+from jaxinterp.model.api import Model
 from jaxinterp.planning import tools
-from jaxinterp.planning.tools import Estimate
+from jaxinterp.planning.tools import StageCost
 
 ASSUMED = (
     "This takes every operator to be solved and, unless the config says otherwise, the later half "
@@ -34,11 +33,11 @@ _CUTS = 8  # of attention
 _LISTED = 8  # of the like selections of a sweep. Listing all would take seconds.
 
 
-def study_stages(model: Model, settings: StudySettings) -> dict[str, Estimate]:
+def study_stages(model: Model, settings: StudySettings) -> dict[str, StageCost]:
     stages = _Stages(model, settings)
     if not stages.tasks:
         return {}
-    found = {
+    return {
         "screen": stages.screen(),
         "patching": stages.patching(),
         "circuit": stages.circuit(),
@@ -46,38 +45,30 @@ def study_stages(model: Model, settings: StudySettings) -> dict[str, Estimate]:
         "neurons": stages.neurons(),
         "neuron_circuit": stages.faithfulness(_THINNED_CIRCUITS, thinned=True),
         "maps": stages.maps(),
-        "untrained": stages.untrained(),
+        "untrained": stages.untrained(stages.maps()),
         "knockout": stages.by_heuristic().then(stages.by_prompt()),
+        "replacement": stages.replacement(len(settings.accounts.terms)),
+        **({} if stages.task.tokens.split else {"phases": stages.phases()}),
+        "first_mlp": stages.first_mlp(),
+        "attention_knockout": stages.attention_knockout(),
     }
-    if settings.edition > 1:
-        found["replacement"] = stages.replacement(len(settings.accounts.terms))
-        if not stages.task.tokens.split:
-            found["phases"] = stages.phases()
-        found["first_mlp"] = stages.first_mlp()
-        found["attention_knockout"] = stages.attention_knockout()
-    return found
 
 
-def dynamics_stages(model: Model, settings: StudySettings, steps: int) -> dict[str, Estimate]:
-    """The last checkpoint is studied first, and then each is compared with it."""
+def dynamics_stages(model: Model, settings: StudySettings, steps: int) -> dict[str, StageCost]:
+    """Cost a series: the last checkpoint is studied first, and then each is compared with it."""
     stages = _Stages(model, settings)
     if not stages.tasks:
         return {}
-    found = {"screen": stages.screen().times(steps + 1)}
-    if settings.neurons.first_late is None:
-        found["probes"] = stages.probes()
-    found |= {
+    return {
+        "screen": stages.screen().times(steps + 1),
+        **({"probes": stages.probes()} if settings.neurons.first_late is None else {}),
         "neurons": stages.neurons().times(steps + 1),
         "maps": stages.maps().times(1 + steps * (1 + stages.places)),
         "neuron_circuit": stages.faithfulness(3, thinned=True).times(steps),
         "knockout": stages.by_prompt().times(steps),
+        "untrained": stages.untrained(stages.maps()),
+        "replacement": stages.replacement(1).times(steps),
     }
-    if settings.edition > 1:
-        found |= {
-            "untrained": stages.untrained(),
-            "replacement": stages.replacement(1).times(steps),
-        }
-    return found
 
 
 class _Stages:
@@ -86,7 +77,7 @@ class _Stages:
     def __init__(self, model: Model, settings: StudySettings) -> None:
         self.model, self.spec, self.settings = model, model.spec, settings
         self.rng = np.random.default_rng(0)
-        self.tasks: list[Task] = []
+        self.tasks: list[PlaceTask] = []
         self.sizes: dict[str, int] = {}  # of each operator's whole grid
         for operator in settings.operators:
             grid = make_grid(operator, settings.prompts)
@@ -95,7 +86,7 @@ class _Stages:
                 tokens = read_grid(sample, settings.prompts, model.tokenizer)
                 self.tasks += [task for task in tokens.tasks(settings.places) if len(task.aligned)]
                 self.sizes[operator] = len(grid)
-        localization.check_first_late(settings.neurons, model)
+        localization.check_first_late(settings.neurons, model.name, self.spec.layers)
         given = settings.neurons.first_late
         self.late = list(range(self.spec.layers // 2 if given is None else given, self.spec.layers))
         self.top = localization.top_count(self.spec.neurons, settings.neurons)
@@ -105,11 +96,11 @@ class _Stages:
             self.places = len(self.tasks) / len(self.sizes)  # of an operator
             self.grid_rows = sum(self.sizes.values())
 
-    def screen(self) -> Estimate:
+    def screen(self) -> StageCost:
         graded = sum(min(size, self.settings.prompts.sample) for size in self.sizes.values())
         return self._passes(graded)
 
-    def patching(self) -> Estimate:
+    def patching(self) -> StageCost:
         last = self._effects(ji.at("z", position=-1), ("layer", "head"), exact=True)
         how, tokens = self.settings.circuit, [at for s in self.task.spans.values() for at in s]
         where = ji.at("z", position=tokens[:-1])
@@ -122,20 +113,20 @@ class _Stages:
         mlps = self._effects(where, ("layer", "position"), exact=True, most=how.mlp_prompts)
         return last.then(estimates).then(earlier).then(mlps)
 
-    def circuit(self) -> Estimate:
-        """Its sizes double on both sets of prompts, and each refinement tries three more."""
+    def circuit(self) -> StageCost:
+        """Cost the search: sizes double on both sets of prompts, and a refinement tries three."""
         doublings = math.log2(self.spec.layers * self.spec.heads) + 2
         refinements = min(self.settings.circuit.refinements, doublings / 2)
         sizes = math.ceil(doublings)
         return self.faithfulness(math.ceil(2 * sizes + 3 * refinements + 1), thinned=False)
 
-    def faithfulness(self, count: int, *, thinned: bool) -> Estimate:
-        """Of so many circuits, each of which costs about a whole pass."""
+    def faithfulness(self, count: int, *, thinned: bool) -> StageCost:
+        """Cost the faithfulness of `count` circuits, each of which takes about a whole pass."""
         rows = self._rows(self.settings.prompts.evaluation)
         reference = self.task.prompts(self._rows(self.settings.circuit.reference))
         neurons = dict.fromkeys(self.late, range(self.top)) if thinned else {}
         kept = circuits.Circuit(heads=[], mlps=range(self.spec.layers), neurons=neurons)
-        found = tools.sweep(
+        cost = tools.sweep(
             self.model,
             self.task.prompts(rows),
             ji.mean(kept.scope, reference),
@@ -143,9 +134,9 @@ class _Stages:
             metric=metrics.normalized_logit(self.task.answers(rows)),
         ).times(max(count / _LISTED, 1))
         means = tools.record(self.model, reference, kept.scope, average=True)
-        return found.then(means).times(len(self.tasks))
+        return cost.then(means).times(len(self.tasks))
 
-    def probes(self) -> Estimate:
+    def probes(self) -> StageCost:
         sampled = len(self.task.aligned) / len(self.task.grid)
         count = min(self.settings.probes.prompts, math.ceil(sampled * max(self.sizes.values())))
         return tools.probe(
@@ -153,10 +144,10 @@ class _Stages:
             self.task.prompts(self._rows(count)),
             lambda layers: ji.at("resid_post", layer=layers, position=self.positions),
             list(range(self.spec.layers)),
-            localization.probe_memory(self.model.network, count * len(self.positions)),
+            localization.probe_memory(self.model, count * len(self.positions)),
         ).times(len(self.tasks))
 
-    def neurons(self) -> Estimate:
+    def neurons(self) -> StageCost:
         how, over = self.settings.neurons, ("layer", "neuron")
         where = ji.at("mlp_post", layer=self.late, position=-1)
         if how.method == "exact":
@@ -165,26 +156,19 @@ class _Stages:
         few = ji.at("mlp_post", layer=self.late, position=-1, neuron=candidates)
         return self._effects(where, over, exact=False).then(self._effects(few, over, exact=True))
 
-    def maps(self) -> Estimate:
+    def maps(self) -> StageCost:
         digits = int(self.task.tokens.answer_lengths.max())
         where = ji.at("mlp_post", layer=self.late, position=range(-digits, 0))
         return self._block(where).times(self.grid_rows / survey.BLOCK).holding(host=self._mapped())
 
-    def untrained(self) -> Estimate:
-        largest = max(self.sizes.values())
-        return self._streamed(largest).times(self.grid_rows / largest)
+    def untrained(self, passes: StageCost) -> StageCost:
+        """Add the untrained model to the cost of its passes: first drawing it, then holding it."""
+        network = self.model.network
+        control = abstract_network(network.spec, network.dtype_name, network.mesh)
+        drawing = tools.load(control).holding(host=self._mapped())
+        return passes.then(drawing).holding(device=tools.weight_bytes(ji.Model(control)))
 
-    def _streamed(self, prompts: int) -> Estimate:
-        """Through an untrained model."""
-        network, length = self.model.network, int(self.task.tokens.lengths.max()) - 1
-        lengths = np.full(prompts, length)
-        streams = tools.chunked(network, lengths, lambda n: untrained.need(network, n))
-        # The layer before is still held while the next one is drawn.
-        drawn = costs.weight_bytes(network) - _layer_bytes(self.model) * (self.spec.layers - 2)
-        block = survey.BLOCK * costs.stage_bytes(network, length, length)
-        return streams.holding(device=drawn + block, host=self._mapped())
-
-    def replacement(self, sizes: int) -> Estimate:
+    def replacement(self, sizes: int) -> StageCost:
         """Each prompt's last token runs for each account, and twice for each size of dictionary.
 
         The fits are host work.
@@ -197,40 +181,41 @@ class _Stages:
         values, terms = min(4 * copies * how.prompts * late, PATCH_BYTES), 6 * how.period
         fitted = late if late <= how.max_neurons else len(self.late) * self.top
         fits = 8 * terms * (6 * fitted + terms) + 8 * copies * fitted * how.prompts
-        found = self._passes(prompts).holding(device=values, host=values + fits + self._mapped())
-        return found.then(self.maps().times(self.places)) if late <= how.max_neurons else found
+        cost = self._passes(prompts).holding(device=values, host=values + fits + self._mapped())
+        return cost.then(self.maps().times(self.places)) if late <= how.max_neurons else cost
 
-    def phases(self) -> Estimate:
+    def phases(self) -> StageCost:
         how = self.settings.phases
-        own = self._passes((4 * how.waves + 4) * how.prompts)
-        return own.then(self._streamed((2 * how.waves + 1) * how.prompts)).times(len(self.tasks))
+        trained = self._passes((4 * how.waves + 4) * how.prompts)
+        control = self.untrained(self._passes((2 * how.waves + 1) * how.prompts))
+        return trained.then(control).times(len(self.tasks))
 
-    def first_mlp(self) -> Estimate:
+    def first_mlp(self) -> StageCost:
         where = ji.at("mlp_post", layer=0, position=self.task.spans["op1"])
         passes = (2 * len(self.settings.first_mlp.shares) + 2) * len(self.tasks)
         effects = self._effects(where, ("neuron",), exact=False)
         return effects.then(self._passes(passes * self.settings.prompts.evaluation))
 
-    def attention_knockout(self) -> Estimate:
+    def attention_knockout(self) -> StageCost:
         how = self.settings.prompts
         return self._passes((how.discovery + _CUTS * how.evaluation) * len(self.tasks))
 
-    def _passes(self, prompts: float) -> Estimate:
+    def _passes(self, prompts: float) -> StageCost:
         return self._block(ji.at("resid_post", layer=-1, position=-1)).times(prompts / survey.BLOCK)
 
-    def by_heuristic(self) -> Estimate:
+    def by_heuristic(self) -> StageCost:
         how = self.settings.knockout
         return self._knockout(min(how.pool, max(self.sizes.values())), how.heuristics, None)
 
-    def by_prompt(self) -> Estimate:
+    def by_prompt(self) -> StageCost:
         how = self.settings.knockout
         cells = len(CHOICES) * len(how.counts)
         masks = cells * self.spec.layers * how.prompts * self.spec.neurons
         return self._knockout(how.prompts, cells, -1).holding(host=masks)
 
-    def _knockout(self, prompts: int, cells: int, position: int | None) -> Estimate:
+    def _knockout(self, prompts: int, cells: int, position: int | None) -> StageCost:
         rows = self._rows(prompts)
-        found = tools.sweep(
+        cost = tools.sweep(
             self.model,
             self.task.prompts(rows),
             ji.zero(ji.at("mlp_post", position=position)),
@@ -239,21 +224,21 @@ class _Stages:
             },
             metric=metrics.accuracy(self.task.answers(rows)),
         ).times(max(cells / _LISTED, 1))
-        return found.times(len(self.tasks)).holding(host=self._mapped())
+        return cost.times(len(self.tasks)).holding(host=self._mapped())
 
     def _mapped(self) -> int:
-        """The host's bytes for the top neurons' activations over all grids."""
+        """Count the host's bytes for the top neurons' activations over all grids."""
         return int(_MAP_COPIES * 4 * self.places * len(self.late) * self.top * self.grid_rows)
 
     def _rows(self, count: int) -> np.ndarray:
         return self.rng.choice(self.task.aligned, count)
 
-    def _block(self, where: ji.Selection) -> Estimate:
+    def _block(self, where: ji.Selection) -> StageCost:
         return tools.record(self.model, self.task.prompts(self._rows(survey.BLOCK)), where)
 
     def _effects(
         self, where: ji.Selection, over: tuple[str, ...], *, exact: bool, most: int | None = None
-    ) -> Estimate:
+    ) -> StageCost:
         task, base = self.task, self._rows(self.settings.prompts.discovery)[:most]
         source = task.partners(base, self.rng)
         return (tools.sweep if exact else tools.attribute)(
@@ -263,9 +248,3 @@ class _Stages:
             over=over,
             metric=metrics.indirect_effect(task.answers(base), task.answers(source)),
         ).times(len(self.tasks))
-
-
-def _layer_bytes(model: Model) -> int:
-    """One layer's weights on each device."""
-    network = model.network
-    return costs.weight_bytes(replace(network, outer={}, blocks=network.blocks[:1]))

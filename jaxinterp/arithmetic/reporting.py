@@ -11,7 +11,7 @@ from jaxinterp.arithmetic.grid import WHOLE
 from jaxinterp.arithmetic.pipeline import TaskRun
 from jaxinterp.arithmetic.settings import OPERATORS
 from jaxinterp.arithmetic.summary import shown_claims
-from jaxinterp.report import Picture, Section, Table, Verdict
+from jaxinterp.report import Picture, Section, Table, VerdictCell
 
 TOY = " The embedded model is a toy trained on these very problems, unlike the paper's models."
 RULE = (
@@ -31,21 +31,25 @@ def number(value: float | None) -> str:
     return f"{value:.3f}" if 0 < abs(value) < 0.095 or 0.995 <= value < 1 else f"{value:.2f}"
 
 
+def with_interval(figure: Json) -> str:
+    """Write a `value` with its `low` and `high`, as in "0.50 (0.40 to 0.60)"."""
+    return "{} ({} to {})".format(*(number(figure[key]) for key in ("value", "low", "high")))
+
+
 def verdict_table(claims: Mapping[str, Claim], columns: Mapping[str, Json], heading: str) -> Table:
-    """`columns` maps a heading to the verdicts under it. `heading` is the paper's column's."""
+    """Tabulate `columns`, which maps headings to verdicts, beside the paper's, under `heading`."""
 
-    def cell(found: Json | None) -> Verdict:
-        if found is None:
-            return Verdict("skipped")
-        if found["value"] is None:
-            return Verdict(found["verdict"], "not measurable")
-        value, low, high, bar = (number(found[key]) for key in ("value", "low", "high", "bar"))
-        evidence = f"{value} ({low} to {high})\nbar {bar}"
-        if found.get("accuracy") is not None:
-            evidence += f"\naccuracy {number(found['accuracy'])}"
-        return Verdict(found["verdict"], evidence)
+    def cell(verdict: Json | None) -> VerdictCell:
+        if verdict is None:
+            return VerdictCell("skipped")
+        if verdict["value"] is None:
+            return VerdictCell(verdict["verdict"], "not measurable")
+        evidence = f"{with_interval(verdict)}\nbar {number(verdict['bar'])}"
+        if verdict.get("accuracy") is not None:
+            evidence += f"\naccuracy {number(verdict['accuracy'])}"
+        return VerdictCell(verdict["verdict"], evidence)
 
-    rows: list[list[str | Verdict]] = [
+    rows: list[list[str | VerdictCell]] = [
         [
             f"{claim.text}\nMeasure: {claim.measure}. Bar: {claim.bar}.",
             claim.paper,
@@ -66,7 +70,7 @@ def settings_section(summary: Json) -> Section:
 
 
 def _with_accuracy(entry: Json) -> Json:
-    """An entry's verdicts. A faithful circuit may still lose answers, so its accuracy is added."""
+    """Add each circuit's accuracy to its verdict, since a faithful one may still lose answers."""
     accuracies = {
         "faithfulness": entry["circuit_accuracy"],
         "few_heads": entry.get("few_heads", {}).get("accuracy"),
@@ -85,11 +89,11 @@ def verdicts(summary: Json) -> Section:
     claims, heading = paper.column(shown, summary["model"], settings["revision"])
     for name, entry in operators.items():
         parts += [f"Skipped {name}. {entry['skipped']}"] if entry["skipped"] else []
-        for place, found in entry["places"].items():
-            if found["skipped"]:
-                parts.append(f"Skipped the {place} of {name}. {found['skipped']}")
+        for place, of_place in entry["places"].items():
+            if of_place["skipped"]:
+                parts.append(f"Skipped the {place} of {name}. {of_place['skipped']}")
             elif place != WHOLE:
-                places[f"{name}, {place}"] = _with_accuracy(found)
+                places[f"{name}, {place}"] = _with_accuracy(of_place)
     columns = {name: _with_accuracy(entry) for name, entry in operators.items()}
     parts += [verdict_table(claims, columns, heading), f"{RULE} The paper's lists are for + - * /."]
     if places:
@@ -114,14 +118,15 @@ def accuracy(summary: Json) -> Section:
     return Section("Accuracy", [text, Table(header, rows)])
 
 
-def _entry(summary: Json, run: TaskRun) -> Json:
+def place_entry(summary: Json, run: TaskRun) -> Json:
+    """Look up a task's part of the summary."""
     return summary["operators"][run.task.grid.operator]["places"][run.task.place]
 
 
 def circuit(summary: Json, runs: Sequence[TaskRun]) -> Section:
     rows, how = [], runs[0].settings.circuit
     for run in runs:
-        entry = _entry(summary, run)
+        entry = place_entry(summary, run)
         heads = [f"{layer}.{head}" for layer, head in entry["heads"]]
         listed = " ".join(heads[:24] + (["..."] if len(heads) > 24 else []))
         size = f"{len(heads)} of {run.circuit.sizes['rank']} ({entry['head_share']:.0%})"
@@ -129,31 +134,31 @@ def circuit(summary: Json, runs: Sequence[TaskRun]) -> Section:
         rows.append([run.task.name, size, *scores, listed])
     lead = (
         "Each part is patched from a prompt with another result. The indirect effect averages how "
-        "far the other result's probability rises and the right one's falls, as ratios."
+        "far the other result's probability rises and the right one's falls, as ratios. "
+        "One prompt can swamp a mean of ratios, so parts are ranked and drawn by their score: "
+        "the mean of sign(effect) x ln(1 + |effect|). The arrays hold the plain mean too."
     )
-    earlier, tokens = "each head's largest effect at an earlier role, by attribution", "last token"
-    if runs[0].edition > 1:
-        lead += (
-            " One prompt can swamp a mean of ratios, so parts are ranked and drawn by their score: "
-            "the mean of sign(effect) x ln(1 + |effect|). The arrays hold the plain mean too."
-        )
-        earlier, tokens = "heads at all earlier tokens of the problem, patched exactly", "tokens"
-        if how.candidates < runs[0].circuit.sizes["rank"]:
-            earlier += f". Attribution chose these {how.candidates}, and the others are grey"
+    earlier = "heads at all earlier tokens of the problem, patched exactly"
+    if how.candidates < runs[0].circuit.sizes["rank"]:
+        earlier += f". Attribution chose these {how.candidates}, and the others are grey"
     return Section(
         "Circuit",
         [
             lead,
             Picture(
                 "figure-2-heads",
-                figures.heads_at_last(runs),
+                figures.scores(runs, lambda patched: patched["head_score"].sel(role="last")),
                 "Figure 2: heads at the last position, patched exactly.",
             ),
-            Picture("figure-2-heads-earlier", figures.heads_earlier(runs), f"Figure 2: {earlier}."),
+            Picture(
+                "figure-2-heads-earlier",
+                figures.scores(runs, lambda patched: patched["earlier_score"]),
+                f"Figure 2: {earlier}.",
+            ),
             Picture(
                 "figure-2-mlps",
-                figures.mlps(runs),
-                f"Figure 2: MLP outputs at the {tokens} of each role, patched exactly.",
+                figures.scores(runs, lambda patched: patched["mlp_score"]),
+                "Figure 2: MLP outputs at the tokens of each role, patched exactly.",
             ),
             Picture(
                 "figure-2-attention",
@@ -177,10 +182,9 @@ def _late_layers(runs: Sequence[TaskRun]) -> str:
     given = runs[0].settings.neurons.first_late
     if given is not None:
         return f"The line marks the first late layer, which the config sets to {given}."
-    rule = "half-way from a probe on the inputs alone (in the title) to the best accuracy"
-    rule = "to half of the best accuracy" if runs[0].edition == 1 else rule
     return (
-        f"The line marks the first late layer: the first that gets {rule} at the last position. "
+        "The line marks the first late layer: the first that gets half-way from a probe on the "
+        "inputs alone (in the title) to the best accuracy at the last position. "
         "This rule is ours. The paper sets the layer for each of its models."
     )
 
@@ -194,12 +198,12 @@ def neurons(summary: Json, runs: Sequence[TaskRun]) -> Section:
         "_last_position": "top, ablating the last position only",
     }
     for run in runs:
-        entry = _entry(summary, run)
+        entry = place_entry(summary, run)
         late = f"{entry['first_late_layer']} to {spec.layers - 1}"
         top = f"{entry['neurons_per_layer']} of {spec.neurons}"
         cells = [
-            f"{number(entry.get(f'neuron_faithfulness{end}'))} "
-            f"({number(entry.get(f'neuron_accuracy{end}'))})"
+            f"{number(entry[f'neuron_faithfulness{end}'])} "
+            f"({number(entry[f'neuron_accuracy{end}'])})"
             for end in kept
         ]
         rows.append([run.task.name, late, top, *cells, number(entry["attribution_agreement"])])
@@ -235,7 +239,7 @@ def neurons(summary: Json, runs: Sequence[TaskRun]) -> Section:
 
 
 def _rates(runs: Sequence[TaskRun]) -> list[str | Table]:
-    """The share classified, by each of the two rules that the authors give."""
+    """Tabulate the share classified, by each of the two rules that the authors give."""
 
     def cell(run: TaskRun, rule: str, sides: list[str]) -> str:
         flags = (one.sel(rule=rule, side=sides).any("side") for one in run.matched.values())
@@ -264,17 +268,6 @@ def heuristics(summary: Json, runs: Sequence[TaskRun]) -> Section:
         rows.append([run.task.name, zeroed, *(f"{number(a)} ({b:.3g})" for a, b in cells)])
     header = ["task", f"zeroed a layer, of at most {n}", "associated: accuracy (strength)"]
     held_out = runs[0].settings.heuristics.held_out
-    sides, zeroing = "", "at the last position, a dot for each."
-    if runs[0].edition > 1:
-        sides = (
-            " Any network that reads the operands can match rules on them, so the two kinds of "
-            "rule are judged apart."
-        )
-        zeroing = (
-            "at every position, a dot for each. The heuristics are those with at least "
-            f"{runs[0].settings.knockout.min_neurons} neurons, or if too few have, those with the "
-            "most. The titles give the counts."
-        )
     return Section(
         "Heuristics",
         [
@@ -283,14 +276,18 @@ def heuristics(summary: Json, runs: Sequence[TaskRun]) -> Section:
             Picture(
                 "figure-6",
                 figures.classification(runs),
-                "Figure 6: the share of top neurons that match a heuristic, beside two controls."
-                + sides,
+                "Figure 6: the share of top neurons that match a heuristic, beside two controls. "
+                "Any network that reads the operands can match rules on them, so the two kinds of "
+                "rule are judged apart.",
             ),
-            *(_rates(runs) if runs[0].edition > 1 else []),
+            *_rates(runs),
             Picture(
                 "figure-7",
                 figures.heuristic_knockout(runs),
-                f"Figure 7: accuracy with all neurons of one heuristic zeroed {zeroing} "
+                "Figure 7: accuracy with all neurons of one heuristic zeroed at every position, a "
+                "dot for each. The heuristics are those with at least "
+                f"{runs[0].settings.knockout.min_neurons} neurons, or if too few have, those with "
+                "the most. The titles give the counts. "
                 "Below the line, the loss falls on the prompts that satisfy the heuristic.",
             ),
             Picture(
@@ -317,16 +314,14 @@ def failures(summary: Json, runs: Sequence[TaskRun]) -> Section:
             f"{test['p']:.2g}",
         ]
         for run in runs
-        for name, test in _entry(summary, run)["failure_tests"].items()
+        for name, test in place_entry(summary, run)["failure_tests"].items()
     ]
     header = ["task", "measure", "pairs", "right", "wrong", "Cohen's d", "permutation p"]
     if not rows:
         return Section("Wrong answers", ["There are too few wrong answers for Figure 9."])
     solved = ", ".join(run.task.name for run in runs if not run.failures)
     left_out = f" There are too few wrong answers for {solved}." if solved else ""
-    contributions = {"contribution": "associated"}
-    if runs[0].edition > 1:
-        contributions["unassociated_contribution"] = "unassociated"
+    contributions = {"contribution": "associated", "unassociated_contribution": "unassociated"}
     return Section(
         "Wrong answers",
         [

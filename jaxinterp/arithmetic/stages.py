@@ -4,17 +4,20 @@ import dataclasses
 import json
 import sys
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 import zarr
 
+from jaxinterp.arithmetic import first_release
 from jaxinterp.arithmetic.heuristics import Heuristic
 from jaxinterp.arithmetic.settings import StudySettings
+from jaxinterp.errors import InputError
 from jaxinterp.files.output import replacing_folder
-from jaxinterp.storage.covered import covered, later_fields
+from jaxinterp.storage.covered import covered
 from jaxinterp.storage.folders import JsonFolder
 from jaxinterp.storage.identity import digest
 
@@ -24,27 +27,53 @@ _FREE = ("model", "revision", "report", "dynamics")
 
 
 class StudyFolder(JsonFolder):
+    """The output of a study. Claiming it sets aside any results of the first release."""
+
     FORMAT = "jaxinterp.study"
     VERSION = FORMAT_VERSION
     OUTPUTS = ("report.html", "summary.json", "figures", "arrays", "checkpoints")
     RESULTS = ("summary.json", "arrays/*/*.zarr", "checkpoints/*/steps/*.npz")
+
+    def is_outdated(self) -> bool:
+        """Say whether the folder was made by the first release's method, and this run is not."""
+        stored = self.read_manifest()
+        if stored is None or stored.version != 1:
+            return False
+        return stored.settings.get("edition", 1) == 1 != self.settings.get("edition", 1)
+
+    def check(self, *, unknown: Collection[str] = (), in_use: bool = False) -> None:
+        if not self.is_outdated():
+            super().check(unknown=unknown, in_use=in_use)
+        elif in_use:
+            raise InputError(f"An earlier release is using {self.path}. Wait until it has ended.")
+
+    def write_manifest(self) -> None:
+        outdated = self.is_outdated()
+        if outdated:
+            first_release.set_aside(self.path / self.MANIFEST)
+        super().write_manifest()
+        if outdated:
+            warnings.warn(
+                f"{self.path} held results of the first release's method. They are now in "
+                f"{self.path / first_release.ASIDE}, unchanged, and the study runs afresh.",
+                stacklevel=2,
+            )
 
 
 class DynamicsFolder(StudyFolder):
     FORMAT = "jaxinterp.dynamics"
 
 
-def describe(settings: StudySettings, own: Sequence[Heuristic]) -> dict[str, Any]:
-    """The settings that decide the numbers, by dotted key, as a manifest holds them."""
-    found: dict[str, Any] = {
-        "heuristics=": f"{[h.name for h in own]} {digest(own)}" if own else None
+def describe(settings: StudySettings, custom: Sequence[Heuristic]) -> dict[str, Any]:
+    """List the settings that decide the numbers, by dotted key, as a manifest holds them."""
+    by_key: dict[str, Any] = {
+        "heuristics=": f"{[h.name for h in custom]} {digest(custom)}" if custom else None
     }
-    unread = later_fields(settings) if settings.edition == 1 else {}
     for name, value in covered(settings).items():
-        if name not in _FREE and name not in unread:
+        if name not in _FREE:
             inner = covered(value) if dataclasses.is_dataclass(value) else {"": value}
-            found |= {f"{name}.{key}".rstrip("."): item for key, item in inner.items()}
-    return json.loads(json.dumps(found))
+            by_key |= {f"{name}.{key}".rstrip("."): item for key, item in inner.items()}
+    return json.loads(json.dumps(by_key))
 
 
 class Stages:
@@ -90,12 +119,14 @@ def _read(path: Path, key: str) -> xr.Dataset | None:
         return None
     try:
         with xr.open_dataset(path, engine="zarr", consolidated=True) as stored:
-            found = stored.load() if stored.attrs.get("key") == key else None
+            arrays = stored.load() if stored.attrs.get("key") == key else None
     except (OSError, ValueError, KeyError, RuntimeError):
         return None  # damaged, so it is computed again
     # Zarr reads a lost chunk as its fill value, without a word.
     return (
-        found if found is not None and found.attrs.pop("chunk_bytes", None) == _size(path) else None
+        arrays
+        if arrays is not None and arrays.attrs.pop("chunk_bytes", None) == _size(path)
+        else None
     )
 
 

@@ -11,7 +11,7 @@ import jax
 from jax.typing import DTypeLike
 
 import jaxinterp as ji
-from jaxinterp.arithmetic import editions, gallery, paper, reporting
+from jaxinterp.arithmetic import gallery, paper, reporting
 from jaxinterp.arithmetic.accounts import report as accounts
 from jaxinterp.arithmetic.accounts.opening import opening
 from jaxinterp.arithmetic.appendix import report as appendix
@@ -23,10 +23,11 @@ from jaxinterp.arithmetic.pipeline import Grids, OperatorRun
 from jaxinterp.arithmetic.settings import StudySettings
 from jaxinterp.arithmetic.stages import FORMAT_VERSION, Stages, StudyFolder, describe
 from jaxinterp.arithmetic.summary import overlaps, summarize
+from jaxinterp.files.config import read_config
 from jaxinterp.files.output import prepare_folder, write_atomic
 from jaxinterp.files.owned import FIGURES, REPORT, check_outputs
 from jaxinterp.loading.networks import check_dtype
-from jaxinterp.model import Model
+from jaxinterp.model.api import Model
 from jaxinterp.report import Section, write_report
 from jaxinterp.storage.identity import weights_identity
 
@@ -47,31 +48,29 @@ def run_study(
     `config` is a TOML file or a bundled name, and `overrides` replaces its keys, as in
     `{"prompts.max_operand": 99}`. `model` replaces the config's model and its revision, and `dtype`
     its dtype. Stages already in `out` are kept, and a folder made with other settings or weights is
-    refused. Returns the summary.
+    refused. Results of the first release are moved to `edition-1/` in `out`. Returns the summary.
     """
     if jax.process_count() > 1:
         raise ji.InputError(
             "A study runs on one host, and JAX spans several here. Start it on a single host, "
             "where it can use all the devices."
         )
-    settings = study_settings(config, model, overrides, dtype, out)
-    own, out = list(heuristics), Path(out)
-    numbers = check_settings(settings, own)
+    settings = study_settings(config, model, overrides, dtype)
+    custom, out = list(heuristics), Path(out)
+    numbers = check_settings(settings, custom)
     explained = settings.report.explain
     problem = None if explained is None else find_problem(explained, numbers)
-    identity = describe(settings, own)
+    identity = describe(settings, custom)
     StudyFolder(prepare_folder(out), identity, None).check(unknown=["weights"])
     check_outputs(out, (*REPORT, *FIGURES))
     stages = Stages(out / "arrays", progress=progress)
-    if settings.edition == 1:
-        stages.log(editions.NOTICE)
     if not isinstance(model, Model):
         name = str(settings.model)
         model = ji.load(name, revision=settings.revision, dtype=settings.dtype, mesh=mesh)
 
     grids = Grids(settings.prompts, model.tokenizer)
     runs: dict[str, OperatorRun] = {
-        op: OperatorRun(model, grids, op, settings, stages, own) for op in settings.operators
+        op: OperatorRun(model, grids, op, settings, stages, custom) for op in settings.operators
     }
     weights = weights_identity(model.network)
     with StudyFolder(out, {**weights, **identity}, None):
@@ -83,13 +82,11 @@ def study_settings(
     model: str | Model | None,
     overrides: Mapping[str, Any] | None,
     dtype: DTypeLike | None = None,
-    out: str | Path | None = None,
 ) -> StudySettings:
-    """The config, with the other arguments of `run_study` applied."""
+    """Read the config, and apply the other arguments of `run_study` to it."""
     name = model.name if isinstance(model, Model) else model
     overrides = with_dtype(overrides, _dtype_of(model, dtype))
-    folder = None if out is None else StudyFolder(Path(out), {}, None)
-    settings = editions.read_settings(config, StudySettings, overrides, "study", folder)
+    settings = read_config(config, StudySettings, overrides, kind="study")
     if name is not None:
         revision = overrides.get("revision")
         settings = dataclasses.replace(settings, model=str(name), revision=revision)
@@ -125,7 +122,6 @@ def _study(
     start = time.perf_counter()
     lead = f"The analysis of {paper.CITATION}, with controls that the paper lacks."
     lead += reporting.TOY if name.partition("@")[0] == "embedded" else ""
-    lead += f" {editions.NOTICE}" if settings.edition == 1 else ""
     title = " ".join(filter(None, ["Arithmetic heuristics in", name, settings.revision]))
     write_report(out, title, lead, _sections(summary, runs, problem))
     stages.log(f"report: {time.perf_counter() - start:.1f} s")
@@ -133,30 +129,30 @@ def _study(
 
 
 def with_dtype(overrides: Mapping[str, Any] | None, dtype: DTypeLike | None) -> dict[str, Any]:
-    """`overrides`, with the config's dtype replaced if one is given."""
+    """Add `dtype`, if one is given, to the keys that replace the config's."""
     return {**(overrides or {}), **({} if dtype is None else {"dtype": check_dtype(dtype).name})}
 
 
 def _dtype_of(model: str | Model | None, dtype: DTypeLike | None) -> DTypeLike | None:
-    """A loaded model keeps its own dtype."""
+    """Choose the dtype that replaces the config's. A loaded model keeps the one that it has."""
     if not isinstance(model, Model):
         return dtype
-    own = model.network.dtype_name
-    if dtype is not None and check_dtype(dtype).name != own:
+    loaded = model.network.dtype_name
+    if dtype is not None and check_dtype(dtype).name != loaded:
         raise ji.InputError(
-            f"dtype={dtype!r} was given with a model that is loaded in {own}. Leave it out, or "
+            f"dtype={dtype!r} was given with a model that is loaded in {loaded}. Leave it out, or "
             "give the model's name."
         )
     # Folders of version 1 hold the config's dtype, whatever that of a loaded model was.
-    return own if own == "mixed" else dtype
+    return loaded if loaded == "mixed" else dtype
 
 
-def check_settings(settings: StudySettings, own: Sequence[Heuristic]) -> dict[str, Grid]:
+def check_settings(settings: StudySettings, custom: Sequence[Heuristic]) -> dict[str, Grid]:
     """Find what is wrong with the heuristics before any weight is fetched. Returns the grids."""
     grids: dict[str, Grid] = {op: make_grid(op, settings.prompts) for op in settings.operators}
-    if own or settings.heuristics.custom:
+    if custom or settings.heuristics.custom:
         for grid in filter(len, grids.values()):
-            catalogue(grid, settings.heuristics, own)
+            catalogue(grid, settings.heuristics, custom)
     return grids
 
 
@@ -170,20 +166,16 @@ def _sections(
         # Unless one is named, the first evaluation prompt: nobody chose it for its looks.
         first = tasks[0].experiment.rows(discovery=False)
         operator, row = problem or (tasks[0].task.grid.operator, int(first[0]))
-        later = tasks[0].edition > 1
-        if later:
-            sections += [accounts.section(summary, tasks), phases.section(summary, tasks)]
         sections += [
+            accounts.section(summary, tasks),
+            phases.section(summary, tasks),
             reporting.circuit(summary, tasks),
             reporting.neurons(summary, tasks),
             gallery.gallery(tasks),
             reporting.heuristics(summary, tasks),
             reporting.failures(summary, tasks),
             gallery.explain(studied.get(operator, []), row),
+            appendix.first_mlp_section(tasks),
+            appendix.attention_section(tasks),
         ]
-        if later:
-            sections += [
-                appendix.first_mlp_section(summary, tasks),
-                appendix.attention_section(summary, tasks),
-            ]
     return [*sections, reporting.settings_section(summary)]

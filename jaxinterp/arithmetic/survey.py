@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 
 import jaxinterp as ji
 from jaxinterp import lens
-from jaxinterp.arithmetic.grid import DIGITS_AFTER, Task, Tokens
+from jaxinterp.arithmetic.grid import DIGITS_AFTER, PlaceTask, Tokens
 from jaxinterp.arithmetic.settings import PromptSettings
-from jaxinterp.model import Model
-from jaxinterp.stats import wilson
+from jaxinterp.eval.intervals import wilson
+from jaxinterp.model.api import Model
 
 BLOCK = 256  # prompts a call. Every call has this many, so that one compile serves all.
 _SURE = 0.999  # the confidence at which a sample settles a question early
@@ -22,7 +22,7 @@ _TRIVIAL = "Problems count only above prompts.operands_above and prompts.results
 
 
 def blocks(rows: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
-    """Rows in blocks padded with repeats, each with its count of real rows."""
+    """Cut rows into blocks padded with repeats, each with its count of real rows."""
     for start in range(0, len(rows), BLOCK):
         block = rows[start : start + BLOCK]
         yield np.resize(block, BLOCK), len(block)
@@ -31,7 +31,7 @@ def blocks(rows: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
 def _pass(
     model: Model, tokens: Tokens, rows: np.ndarray, layers: Sequence[int], *, grade: bool
 ) -> tuple[np.ndarray | None, Array | None]:
-    """One teacher-forced pass: `right[row, digit]` and `neurons[layer, row, digit, neuron]`.
+    """Run a teacher-forced pass, for `right[row, digit]` and `neurons[layer, row, digit, neuron]`.
 
     Digits count up from the units. A last extra column of `right` says that no digit follows.
     `neurons` stays on the device.
@@ -62,7 +62,7 @@ def _pass(
 
 
 def solves(model: Model, tokens: Tokens, rows: np.ndarray) -> np.ndarray:
-    """Whether greedy decoding gives every digit of the result, and no further one."""
+    """Say whether greedy decoding gives every digit of the result, and no further one."""
     parts = []
     for block, real in blocks(rows):
         right, _ = _pass(model, tokens, block, (), grade=True)
@@ -102,13 +102,13 @@ def screen(
 
 def choose_prompts(
     model: Model,
-    task: Task,
-    siblings: Sequence[Task],
+    task: PlaceTask,
+    siblings: Sequence[PlaceTask],
     screened: xr.Dataset,
     settings: PromptSettings,
     rng: np.random.Generator,
 ) -> xr.Dataset:
-    """Correctly answered discovery and evaluation prompts, each with a source prompt.
+    """Choose correctly answered discovery and evaluation prompts, each with a source prompt.
 
     `siblings` are the tasks of this place for all operators.
     """
@@ -118,19 +118,19 @@ def choose_prompts(
         if task.tokens.trivial[task.rows].all():
             reason = f"Every problem is trivial. {_TRIVIAL}"
         return xr.Dataset(attrs={"skipped": reason})
-    found = seen[screened["correct"].values & np.isin(seen, task.aligned)]
+    solved = seen[screened["correct"].values & np.isin(seen, task.aligned)]
     rest = rng.permutation(np.setdiff1d(task.aligned, seen))[: settings.sample]
     for start in range(0, len(rest), BLOCK):
-        if len(found) < needed:
+        if len(solved) < needed:
             rows = rest[start : start + BLOCK]
-            found = np.append(found, rows[solves(model, task.tokens, rows)])
-    if len(found) < needed:
+            solved = np.append(solved, rows[solves(model, task.tokens, rows)])
+    if len(solved) < needed:
         reason = (
-            f"The model solves too few prompts of one layout: {len(found)}, of {needed} needed."
+            f"The model solves too few prompts of one layout: {len(solved)}, of {needed} needed."
         )
         reason += f" {_TRIVIAL}" if task.tokens.trivial[task.rows].any() else ""
         return xr.Dataset(attrs={"skipped": reason})
-    rows = found[:needed]
+    rows = solved[:needed]
     variables: dict[str, tuple[str, ArrayLike]] = {
         "row": ("prompt", rows),
         "discovery": ("prompt", np.arange(needed) < settings.discovery),
@@ -144,7 +144,7 @@ def choose_prompts(
 
 
 def neuron_table(top: dict[str, xr.DataArray]) -> xr.Dataset:
-    """One axis for the top neurons of several places, each given as [layer, rank]."""
+    """Put the top neurons of several places, each given as [layer, rank], on one axis."""
     rows = [
         (place, layer, index, rank)
         for place, indices in top.items()
@@ -160,12 +160,13 @@ def neuron_table(top: dict[str, xr.DataArray]) -> xr.Dataset:
 def map_neurons(
     model: Model, tokens: Tokens, table: xr.Dataset, rows: np.ndarray, *, grade: bool
 ) -> xr.Dataset:
-    """The neurons' activations on some rows, NaN elsewhere, and their logits for every answer.
+    """Record the neurons' activations on `rows`, NaN elsewhere, and their logits for all answers.
 
     With `grade`, also whether each answer and each of its digits is right.
     """
     layers, layer_of = np.unique(table["layer"].values, return_inverse=True)
-    chosen = layer_of, digits_after(table), table["index"].values
+    digits_after = np.array([DIGITS_AFTER[place] for place in table["place"].values])
+    chosen = layer_of, digits_after, table["index"].values
     activation = np.full((table.sizes["neuron"], len(tokens.grid)), np.nan, np.float32)
     rights = []
     for block, real in blocks(rows):
@@ -173,20 +174,28 @@ def map_neurons(
         activation[:, block[:real]] = np.asarray(_picked(neurons, *chosen))[:, :real]
         rights += [] if right is None else [right[:real]]
 
-    ids = sorted(answer_values(tokens, table))
+    activation[digits_after[:, None] >= tokens.answer_lengths] = np.nan
+    values: dict[int, int] = {}  # the number that each answer token stands for
+    for task in tokens.tasks(np.unique(table["place"].values).tolist()):
+        values |= dict(zip(task.answers(task.rows), task.values(task.rows).tolist(), strict=True))
+    ids = sorted(values)
     # The table is sorted by place and not by layer.
     back = np.argsort(np.argsort(layer_of, kind="stable"))
     by_layer = [
         (int(layer), table["index"].values[layer_of == i]) for i, layer in enumerate(layers)
     ]
-    logits = [neuron_logits(model, layer, own, ids) for layer, own in by_layer]
-    result = assemble(tokens, table, activation, np.concatenate(logits)[back])
+    logits = [lens.neurons(model, layer, indices, tokens=ids).values for layer, indices in by_layer]
+    result = table.assign(
+        activation=(("neuron", "prompt"), activation),
+        logit=(("neuron", "token"), np.concatenate(logits)[back]),
+    ).assign_coords(token=ids, value=("token", [values[i] for i in ids]))
+    result = result.assign_coords(tokens.grid.coords())
     if grade:
         right = np.concatenate(rights)
         result["correct"] = "prompt", right.all(1)
         result["digit_correct"] = ("prompt", "digits_after"), right[:, :-1]
         for name, count in (("promoted", _PROMOTED), ("suppressed", -_PROMOTED)):
-            ends = [lens.neurons(model, layer, own, top=count) for layer, own in by_layer]
+            ends = [lens.neurons(model, layer, indices, top=count) for layer, indices in by_layer]
             texts = np.concatenate([end["token"].values for end in ends])[back]
             result[name] = ("neuron", "token_rank"), texts.astype(str)
     return result
@@ -202,38 +211,8 @@ def _picked(
     return neurons[layers, :, digits, indices]
 
 
-def digits_after(table: xr.Dataset) -> np.ndarray:
-    """For each neuron, how many digits of an answer follow its place."""
-    return np.array([DIGITS_AFTER[place] for place in table["place"].values])
-
-
-def answer_values(tokens: Tokens, table: xr.Dataset) -> dict[int, int]:
-    """The number that each answer token of the table's places stands for."""
-    values: dict[int, int] = {}
-    for task in tokens.tasks(np.unique(table["place"].values).tolist()):
-        values |= dict(zip(task.answers(task.rows), task.values(task.rows).tolist(), strict=True))
-    return values
-
-
-def neuron_logits(model: Model, layer: int, indices: np.ndarray, ids: list[int]) -> np.ndarray:
-    return lens.neurons(model, layer, indices, tokens=ids).values
-
-
-def assemble(
-    tokens: Tokens, table: xr.Dataset, activation: np.ndarray, logit: np.ndarray
-) -> xr.Dataset:
-    """A map of `activation[neuron, row]` and `logit[neuron, answer token]`, in rising order."""
-    activation[digits_after(table)[:, None] >= tokens.answer_lengths] = np.nan
-    values = answer_values(tokens, table)
-    ids = sorted(values)
-    result = table.assign(
-        activation=(("neuron", "prompt"), activation), logit=(("neuron", "token"), logit)
-    ).assign_coords({"token": ids, "value": ("token", [values[i] for i in ids])})
-    return result.assign_coords(tokens.grid.coords())
-
-
-def for_task(mapped: xr.Dataset, task: Task) -> xr.Dataset:
-    """One task's neurons and prompts, with `answer`: each prompt's column of `logit`."""
-    own = mapped.isel(neuron=mapped["place"].values == task.place, prompt=task.rows)
-    answer = np.searchsorted(own["token"].values, task.answers(task.rows))
-    return own.assign_coords(answer=("prompt", answer), row=("prompt", task.rows))
+def for_task(mapped: xr.Dataset, task: PlaceTask) -> xr.Dataset:
+    """Select one task's neurons and prompts, and add `answer`: each prompt's column of `logit`."""
+    of_task = mapped.isel(neuron=mapped["place"].values == task.place, prompt=task.rows)
+    answer = np.searchsorted(of_task["token"].values, task.answers(task.rows))
+    return of_task.assign_coords(answer=("prompt", answer), row=("prompt", task.rows))

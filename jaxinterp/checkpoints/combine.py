@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import numpy as np
 import xarray as xr
 
-from jaxinterp.checkpoints.fetching import Contents
+from jaxinterp.checkpoints.fetching import CheckpointDigests
 from jaxinterp.checkpoints.listing import Checkpoint
 from jaxinterp.checkpoints.store import Outcome
 from jaxinterp.errors import InputError
@@ -87,7 +87,7 @@ def _stack(parts: list[xr.Dataset]) -> xr.Dataset:
     return result.assign_coords({k: v for k, v in coords.items() if k not in result.data_vars})
 
 
-def _duplicates(series: dict[Checkpoint, Contents]) -> dict[Checkpoint, str]:
+def _duplicates(series: dict[Checkpoint, CheckpointDigests]) -> dict[Checkpoint, str]:
     """For each checkpoint that shares a matrix with others, what it shares with the closest.
 
     Gains and biases alone do not count: they may rightly stay as they were initialised.

@@ -20,7 +20,7 @@ from jaxinterp.storage.identity import digest, portable_spec
 
 
 @dataclass(frozen=True)
-class Contents:
+class CheckpointDigests:
     """Digests of a checkpoint's values, which do not depend on its files' format, place or age."""
 
     matrices: dict[str, str]  # one for each
@@ -29,7 +29,7 @@ class Contents:
     portable: str | None = None  # the same of `portable_spec`, which earlier releases lacked
     borrowed: str = ""  # `borrowed_version` when it was read, which `agree` passes over
 
-    def agree(self, other: "Contents") -> bool:
+    def agree(self, other: "CheckpointDigests") -> bool:
         """Whether all that is known of both is the same."""
         known = self.description is not None and other.description is not None
         same_portable = self.portable is not None and self.portable == other.portable
@@ -38,7 +38,7 @@ class Contents:
         return (self.matrices, self.vectors) == (other.matrices, other.vectors)
 
 
-def fetch_contents(source: sources.Source) -> tuple[sources.Fetched, Contents]:
+def fetch_contents(source: sources.Source) -> tuple[sources.Fetched, CheckpointDigests]:
     borrowed, files = borrowed_version(source), sources.fetch(source)
     tensors = WeightFiles(files.spec, files.weights, files.label).tensors
     digests = {name: tensors[name].digest() for name in sorted(tensors)}
@@ -48,7 +48,7 @@ def fetch_contents(source: sources.Source) -> tuple[sources.Fetched, Contents]:
     description, portable = (
         digest([spec, files.end_ids, tokenizer]) for spec in (files.spec, portable_spec(files.spec))
     )
-    return files, Contents(matrices, digest(vectors), description, portable, borrowed)
+    return files, CheckpointDigests(matrices, digest(vectors), description, portable, borrowed)
 
 
 def borrowed_version(source: sources.Source) -> str:
@@ -60,11 +60,11 @@ def borrowed_version(source: sources.Source) -> str:
     return digest([plan.base.version, tokenizer_bytes(plan)])
 
 
-def tokenizer_bytes(files: sources.Fetched | sources.Plan) -> list[bytes]:
+def tokenizer_bytes(files: sources.Fetched | sources.LoadPlan) -> list[bytes]:
     return [path.read_bytes() for path in tokenizer_files(files)]
 
 
-def tokenizer_files(files: sources.Fetched | sources.Plan) -> list[Path]:
+def tokenizer_files(files: sources.Fetched | sources.LoadPlan) -> list[Path]:
     paths = sorted(files.tokenizer.iterdir()) if files.tokenizer else []
     return [path for path in paths if path.name in sources.TOKENIZER_FILES]
 
@@ -73,7 +73,7 @@ class Fetch:
     """Downloads one checkpoint and hashes its values, in a thread that Ctrl-C need not wait for."""
 
     def __init__(self, checkpoint: Checkpoint, scratch: Path | None) -> None:
-        self.future: Future[tuple[sources.Fetched, Contents]] = Future()
+        self.future: Future[tuple[sources.Fetched, CheckpointDigests]] = Future()
         self.folder = None if scratch is None else scratch / digest(checkpoint.revision)
         threading.Thread(target=self._work, args=(checkpoint,), daemon=True).start()
 

@@ -11,7 +11,7 @@ from jaxinterp.errors import InputError, suggest
 from jaxinterp.loading import sources
 from jaxinterp.loading.hub import list_revisions
 from jaxinterp.loading.steps import order_steps
-from jaxinterp.model import Model, load
+from jaxinterp.model.api import Model, load
 
 Steps = Iterable[int | str] | int | str | None
 

@@ -17,15 +17,16 @@ from jax.typing import DTypeLike
 
 from jaxinterp.checkpoints import fetching
 from jaxinterp.checkpoints.combine import combine
-from jaxinterp.checkpoints.fetching import Contents, Fetch
+from jaxinterp.checkpoints.fetching import Fetch
 from jaxinterp.checkpoints.listing import Checkpoint, Steps, find
 from jaxinterp.checkpoints.store import Outcome, SeriesFolder, elsewhere, stored_name
+from jaxinterp.checkpoints.upgrade import upgrade
 from jaxinterp.checkpoints.values import as_dataset
 from jaxinterp.errors import InputError
 from jaxinterp.files.owned import SERIES_STORE, check_outputs
 from jaxinterp.loading import sources
 from jaxinterp.loading.networks import check_dtype, load_tokenizer, read_network
-from jaxinterp.model import Model
+from jaxinterp.model.api import Model
 from jaxinterp.nn.sharding import make_mesh
 from jaxinterp.storage.folders import Shard, check_shard
 from jaxinterp.storage.identity import digest
@@ -46,7 +47,7 @@ def run(
     mesh: Mapping[str, int] | None = None,
     progress: bool | None = None,
 ) -> Any:
-    """`fn(model)` at each checkpoint that `find` gives, joined along a new axis `step`.
+    """Call `fn(model)` at each checkpoint that `find` gives, and join the results along `step`.
 
     A number, NamedArray or DataArray gives a DataArray, and a dict of those or a Dataset gives a
     Dataset. Beside `stage` and `revision`, three coordinates flag checkpoints, each with a warning:
@@ -91,7 +92,6 @@ class Series:
         self.progress = sys.stderr.isatty() if progress is None else progress
         self.folder: SeriesFolder | None = None
         self.outcomes: dict[Checkpoint, Outcome | str] = {}  # a string says why it is broken
-        self._unverified: list[str] = []
         self._tokenizers: dict[str, Any] = {}
         self._weights: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 
@@ -106,7 +106,7 @@ class Series:
         delete_downloads: bool,
         recheck: bool = True,
     ) -> Iterator[Any]:
-        """Gives the result while the store is locked, so that more may be written beside it."""
+        """Give the result while the store is locked, so that more may be written beside it."""
         shard = check_shard(shard, store)
         checkpoints = find(self.model, steps=steps)
         with contextlib.ExitStack() as stack:
@@ -120,20 +120,22 @@ class Series:
                 folder.check()
                 check_outputs(folder.path, SERIES_STORE)
                 self.folder = stack.enter_context(folder)
-            own = checkpoints if shard is None else checkpoints[shard[0] :: shard[1]]
+            this_shard = checkpoints if shard is None else checkpoints[shard[0] :: shard[1]]
             scratch = None
             if delete_downloads and sources.local_folder(self.model) is None:
                 cache = self.folder.downloads if self.folder else None
                 scratch = cache or stack.enter_context(fetching.private_cache())
-            if self.folder is not None and recheck:
-                self._recheck(self.folder, scratch and scratch / self.folder.job)
-            self._compute_all(own, scratch)
+            if self.folder is not None:
+                if recheck:  # first, so that a refusal leaves the folder as it was
+                    self._recheck(self.folder, scratch and scratch / self.folder.job)
+                upgrade(self.folder, checkpoints)
+            self._compute_all(this_shard, scratch)
             if self.folder is not None:
                 # Shards finish one at a time, so the last of them sees the work of all.
                 stack.enter_context(self.folder.locked())
-                for checkpoint in set(checkpoints) - set(own):
-                    if (found := self.folder.from_other_shard(checkpoint)) is not None:
-                        self.outcomes[checkpoint] = found
+                for checkpoint in set(checkpoints) - set(this_shard):
+                    if (outcome := self.folder.from_other_shard(checkpoint)) is not None:
+                        self.outcomes[checkpoint] = outcome
             yield self._join(checkpoints)
 
     def _recheck(self, folder: SeriesFolder, scratch: Path | None) -> None:
@@ -177,7 +179,8 @@ class Series:
         try:
             files, contents = fetch.future.result()
             stale = files.warning is not None
-            if (kept := self._kept_for_copy(checkpoint, files, contents)) is not None:
+            kept = self.folder.read(checkpoint) if self.folder else None
+            if kept is not None and kept.contents.agree(contents):  # the files are a copy
                 version = checkpoint.version
                 return dataclasses.replace(kept, contents=contents, stale=stale, copy=version)
             if self.progress:
@@ -212,28 +215,6 @@ class Series:
             config=files.config,
         )
 
-    def _kept_for_copy(
-        self, checkpoint: Checkpoint, files: sources.Fetched, contents: Contents
-    ) -> Outcome | None:
-        """The stored outcome of other files with the same contents."""
-        if self.folder is None or (kept := self.folder.read(checkpoint)) is None:
-            return None
-        if not kept.contents.agree(contents):
-            return None
-        if kept.contents.description is None:
-            # Only the weights can be compared. A new commit, or a config that is newer than the
-            # result beside weights that are not, is an edit and no copy.
-            if sources.local_folder(self.model) is None:
-                return None
-            config = files.weights.paths[0].with_name("config.json")
-            paths = [config, *fetching.tokenizer_files(files)]
-            described = max(path.stat().st_mtime for path in paths)
-            weights = max(path.stat().st_mtime for path in files.weights.paths)
-            if weights <= self.folder.written_at(checkpoint) < described:
-                return None
-            self._unverified.append(checkpoint.revision)
-        return kept
-
     def _join(self, checkpoints: list[Checkpoint]) -> xr.DataArray | xr.Dataset:
         good = [outcome for outcome in self.outcomes.values() if isinstance(outcome, Outcome)]
         complete = len(self.outcomes) == len(checkpoints)
@@ -257,13 +238,6 @@ class Series:
                 if len(lines) > 5:
                     lines[5:] = [f"and {len(lines) - 5} more: see the coordinate {flag!r}"]
                 yield "\n  ".join([f"{lead}:", *lines])
-        if self._unverified and self.folder is not None:
-            yield (
-                f"The files of {len(self._unverified)} checkpoint(s), from {self._unverified[0]} "
-                "on, were copied or touched. Their weights are the same, so their results are "
-                f"kept, but {self.folder.path} has no record of their config and tokenizer. If "
-                "you changed those, start again in another folder."
-            )
 
 
 def _arrays(values: xr.Dataset) -> Arrays:

@@ -1,4 +1,4 @@
-"""What a series keeps on disk: a manifest, one file per finished checkpoint, and the result."""
+"""Keep a series on disk: a manifest, one file per finished checkpoint, and the result."""
 
 import contextlib
 import dataclasses
@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxinterp.checkpoints.fetching import Contents, borrowed_version, fetch_contents
+from jaxinterp.checkpoints.fetching import CheckpointDigests, borrowed_version, fetch_contents
 from jaxinterp.checkpoints.listing import Checkpoint, find
 from jaxinterp.errors import InputError
 from jaxinterp.files.output import replacing_folder, write_atomic
-from jaxinterp.loading import adapters, sources
+from jaxinterp.loading import sources
 from jaxinterp.storage.folders import JsonFolder
 from jaxinterp.storage.identity import digest
 
@@ -32,22 +32,19 @@ class Outcome:
 
     values: xr.Dataset
     single: bool  # the function returned one array, which is the only variable
-    contents: Contents
+    contents: CheckpointDigests
     stale: bool
     version: str  # of the files that it was computed from
     copy: str | None = None  # the version of the last files that were found to equal those
 
     def is_of(self, checkpoint: Checkpoint) -> bool:
-        """Whether the checkpoint's files, and those that it borrows, are untouched since."""
+        """Say whether the checkpoint's files, and those that it borrows, are untouched since."""
         if checkpoint.version not in (self.version, self.copy):
             return False
         if not self.contents.borrowed and sources.local_folder(checkpoint.model) is None:
             return True
         try:
             source = sources.open_source(checkpoint.model, checkpoint.revision)
-            # The first release passed over an adapter beside the weights.
-            if self.contents.description is None and adapters.CONFIG_FILE in source.files:
-                return False
             return borrowed_version(source) == self.contents.borrowed
         except (InputError, OSError):
             return False
@@ -65,7 +62,7 @@ class SeriesFolder(JsonFolder):
         return self.path / ".downloads"
 
     def sweeps(self, checkpoint: Checkpoint) -> Path:
-        """Where the sweeps of an unfinished checkpoint are kept."""
+        """Give the folder that keeps the sweeps of an unfinished checkpoint."""
         return self.path / ".sweeps" / _file_name(checkpoint)
 
     def release(self) -> None:
@@ -77,9 +74,9 @@ class SeriesFolder(JsonFolder):
                 (self.path / ".sweeps").rmdir()
 
     def read(self, checkpoint: Checkpoint) -> Outcome | None:
-        """What is stored under the checkpoint's name, which may be from other files."""
+        """Read the outcome stored under the checkpoint's name, which may be from other files."""
         try:
-            with np.load(self._step(checkpoint, "npz")) as saved:
+            with np.load(self.step_file(checkpoint)) as saved:
                 header = json.loads(saved["header"].tobytes())
                 layout = header["layout"]
                 for i, entry in enumerate([*layout["coords"], *layout["data_vars"]]):
@@ -91,19 +88,18 @@ class SeriesFolder(JsonFolder):
             for group in ("data_vars", "coords")
         )
         contents = {
-            f.name: header[f.name] for f in dataclasses.fields(Contents) if f.name in header
+            f.name: header[f.name]
+            for f in dataclasses.fields(CheckpointDigests)
+            if f.name in header
         }
         return Outcome(
             xr.Dataset(variables, coords, layout["attrs"]),
             header["single"],
-            Contents(**contents),
+            CheckpointDigests(**contents),
             header["stale"],
             header["version"],
             header.get("copy"),
         )
-
-    def written_at(self, checkpoint: Checkpoint) -> float:
-        return self._step(checkpoint, "npz").stat().st_mtime
 
     def write(self, checkpoint: Checkpoint, outcome: Outcome) -> None:
         values = outcome.values
@@ -124,21 +120,21 @@ class SeriesFolder(JsonFolder):
         arrays = [array.values for group in groups.values() for array in group.values()]
         buffer = io.BytesIO()
         np.savez(buffer, *arrays, header=np.frombuffer(text.encode(), np.uint8))
-        write_atomic(self._step(checkpoint, "npz"), buffer.getvalue())
-        self._step(checkpoint, "broken").unlink(missing_ok=True)
+        write_atomic(self.step_file(checkpoint), buffer.getvalue())
+        self.step_file(checkpoint, "broken").unlink(missing_ok=True)
         shutil.rmtree(self.sweeps(checkpoint), ignore_errors=True)
 
     def write_broken(self, checkpoint: Checkpoint, reason: str) -> None:
         """Tell the other shards that there is no result to wait for."""
-        write_atomic(self._step(checkpoint, "broken"), json.dumps({checkpoint.version: reason}))
+        write_atomic(self.step_file(checkpoint, "broken"), json.dumps({checkpoint.version: reason}))
 
     def from_other_shard(self, checkpoint: Checkpoint) -> Outcome | str | None:
-        """The checkpoint's outcome, or why it is broken, or None if it is still to come."""
+        """Give the checkpoint's outcome, or why it is broken, or None if it is still to come."""
         if (outcome := self.read(checkpoint)) is not None and outcome.is_of(checkpoint):
             return outcome
         try:
             return str(
-                json.loads(self._step(checkpoint, "broken").read_bytes())[checkpoint.version]
+                json.loads(self.step_file(checkpoint, "broken").read_bytes())[checkpoint.version]
             )
         except _UNREADABLE:
             return None
@@ -152,12 +148,12 @@ class SeriesFolder(JsonFolder):
             # Version 3 of Zarr has no settled type for text.
             result.to_zarr(scratch, zarr_format=2)
 
-    def _step(self, checkpoint: Checkpoint, suffix: str) -> Path:
+    def step_file(self, checkpoint: Checkpoint, suffix: str = "npz") -> Path:
         return self.path / "steps" / f"{_file_name(checkpoint)}.{suffix}"
 
 
 def stored_name(store: Path, model: str) -> str:
-    """The name that a series in `store` has for `model`: its first path, if it is a moved folder.
+    """Give the name that `store` has for `model`, which for a moved folder is its first path.
 
     A folder counts as the same run if the latest checkpoint that the store has of it is the same.
     """
@@ -180,7 +176,7 @@ def stored_name(store: Path, model: str) -> str:
 
 
 def elsewhere(checkpoint: Checkpoint) -> Checkpoint:
-    """A checkpoint of a moved folder. Its files' sizes and times say nothing of the first one's."""
+    """Give a moved folder's checkpoint a new version, so that its files are compared by value."""
     return dataclasses.replace(checkpoint, version=digest([checkpoint.model, checkpoint.version]))
 
 

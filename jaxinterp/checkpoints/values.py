@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxinterp.arrays import is_named, sizes
-from jaxinterp.engine.origins import coordinates
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.arrays import is_named, sizes
+from jaxinterp.resolve.origins import coordinates
 
 RESERVED = ("step", "stage", "revision", "broken", "duplicate", "stale")
 

@@ -15,21 +15,20 @@ from jaxtyping import Array, Bool
 
 from jaxinterp.circuits import graph
 from jaxinterp.circuits.edge_circuit import EdgeCircuit
-from jaxinterp.circuits.pairs import Pairs, Runs, embedding_change, head_changes
+from jaxinterp.circuits.pairs import PairedRuns, Pairs, embedding_change, head_changes
 from jaxinterp.engine.jobs import Chunk, open_job
-from jaxinterp.engine.metric import numbers_on_host
 from jaxinterp.engine.readout import AnyHidden
-from jaxinterp.engine.scoring import Scorer
-from jaxinterp.model import Model
+from jaxinterp.engine.scoring import Scorer, numbers_on_host
+from jaxinterp.metrics import MetricLike
+from jaxinterp.model.api import Model
 from jaxinterp.nn.attention import Streams
-from jaxinterp.nn.block import Block
+from jaxinterp.nn.block import Block, BlockParts
 from jaxinterp.nn.context import Context, Heads, Stream
 from jaxinterp.nn.network import Packed
 from jaxinterp.nn.norm import Norm
 from jaxinterp.nn.outline import outline
 from jaxinterp.nn.products import einsum, wide
 from jaxinterp.nn.sharding import split_work, to_host
-from jaxinterp.nn.site import Tap
 from jaxinterp.nn.transformer import forward, output_of
 from jaxinterp.sweeps.problem import report_not_finite
 
@@ -57,7 +56,7 @@ def run_circuits(
     prompts: Any,
     source: Any,
     circuits: Sequence[EdgeCircuit],
-    metric: Any,
+    metric: MetricLike,
     progress: bool | None,
 ) -> xr.DataArray:
     """The metric [k, prompt] of each circuit, with the whole model's as `baseline`."""
@@ -67,7 +66,7 @@ def run_circuits(
 
     def hidden_states(chunk: Chunk) -> np.ndarray:
         """[prompt, the whole model and then each circuit, scored, embed]"""
-        runs = Runs(pairs, chunk.rows)
+        runs = PairedRuns(pairs, chunk.rows)
         found = [to_host(network.mesh, runs.hidden(runs.base.streams[-1]))]
         for mask in masks:
             found.append(to_host(network.mesh, runs.hidden(_run(runs, mask))))
@@ -78,7 +77,7 @@ def run_circuits(
         return _metrics(pairs, scorer.take(chunk.rows), hidden_states(chunk))
 
     with open_job(network, "faithfulness", progress=progress) as job:
-        if scorer.whole:
+        if scorer.needs_full_batch:
             found = _metrics(
                 pairs, scorer, job.gather(scorer.batch.lengths, pairs.need, hidden_states)
             )
@@ -97,11 +96,11 @@ def _metrics(pairs: Pairs, scorer: Scorer, hidden: AnyHidden) -> np.ndarray:
     return scorer.finish(np.stack(raw), raw[0]).T
 
 
-def _run(runs: Runs, kept: np.ndarray) -> Stream:
+def _run(runs: PairedRuns, kept: np.ndarray) -> Stream:
     """The input of the final norm, given the edges [receiver, sender] to keep."""
     network, source, spec = runs.network, runs.source, runs.network.spec
     blocks, norms = [network.block(layer) for layer in range(spec.layers)], None
-    if outline(spec).block.heads_norm is not None:
+    if BlockParts(outline(spec).blocks[0]).heads_norm is not None:
         norms = _norms(blocks, source.z)
     by_layer = kept[:-1].reshape(spec.layers, -1, kept.shape[1])
 
@@ -121,9 +120,9 @@ def _run(runs: Runs, kept: np.ndarray) -> Stream:
 @jax.jit
 def _norms(packed: list[Packed[Block]], z: list[Heads]) -> _Norms:
     each = []
-    for block, own in zip((layer.unpack() for layer in packed), z, strict=True):
+    for block, own in zip((BlockParts(layer.unpack()) for layer in packed), z, strict=True):
         assert block.heads_norm is not None
-        each.append(_Norms(block.attention.merge(own, Tap()), block.heads_norm))
+        each.append(_Norms(block.heads_sum(own), block.heads_norm))
     return jax.tree.map(lambda *layers: jnp.stack(layers), *each)
 
 
@@ -163,15 +162,14 @@ def _layer(
     source: _OnSource,
 ) -> Streams:
     """`changes`, with how this layer's heads and MLP differ from the source's filled in."""
-    block, x, heads = packed.unpack(), split_work(packed.mesh, source.x), source.z.shape[2]
+    block, x = BlockParts(packed.unpack()), split_work(packed.mesh, source.x)
+    heads = source.z.shape[2]
     first = 1 + source.layer * (heads + 1)
-    z = block.attend_separately(_read(x, changes, kept[:-1], norms), context)
+    z = block.heads_reading(_read(x, changes, kept[:-1], norms), context)
     changes = jax.lax.dynamic_update_slice_in_dim(
         changes, head_changes(block, z, source.z), first, 0
     )
-    if block.mlp_reads_attention:
-        x = x + block.attention_output(source.z)
-    mlp_out = block.mlp_output(_read(x, changes, kept[-1:], norms)[0], Tap())
+    _, mlp_out = block.outputs(x, source.z, lambda read: _read(read, changes, kept[-1:], norms)[0])
     return changes.at[first + heads].set(mlp_out.astype(changes.dtype) - source.mlp_out)
 
 

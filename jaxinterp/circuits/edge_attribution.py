@@ -15,29 +15,29 @@ from jaxtyping import Array, Float
 
 from jaxinterp.circuits import graph
 from jaxinterp.circuits.pairs import (
+    PairedRuns,
     Pairs,
-    Run,
-    Runs,
+    UneditedRun,
     embedding_change,
     head_changes,
     scored_hidden,
 )
 from jaxinterp.engine.backward import under_rule
 from jaxinterp.engine.jobs import Chunk, Job, open_job
-from jaxinterp.engine.metric import metric_on_host, metric_with_gradient
 from jaxinterp.engine.readout import AnyHidden
+from jaxinterp.engine.scoring import metric_on_host, metric_with_gradient
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import PromptsLike
-from jaxinterp.model import Model
+from jaxinterp.metrics import MetricLike
+from jaxinterp.model.api import Model
 from jaxinterp.nn.attention import Streams
-from jaxinterp.nn.block import Block
+from jaxinterp.nn.block import Block, BlockParts
 from jaxinterp.nn.context import Context, Heads, Stream
 from jaxinterp.nn.ends import FinalNorm
 from jaxinterp.nn.network import Network, Packed
 from jaxinterp.nn.products import einsum, wide
 from jaxinterp.nn.relevance import Rule, check_rule, method_name
 from jaxinterp.nn.sharding import replicate, split_work, to_host
-from jaxinterp.nn.site import Tap
 from jaxinterp.storage.identity import weights_identity
 from jaxinterp.storage.store import Progress
 from jaxinterp.sweeps.ledger import Ledger, open_ledger
@@ -55,7 +55,7 @@ def attribute_edges(
     prompts: PromptsLike,
     *,
     source: PromptsLike,
-    metric: Any,
+    metric: MetricLike,
     steps: int | None = None,
     store: str | PathLike[str] | None = None,
     mesh: Mapping[str, int] | None = None,
@@ -159,7 +159,7 @@ class _Scoring:
         # A user's metric sees all prompts, so its values and gradients take a pass of their own.
         self.baseline: np.ndarray | None = None
         self.seeds: list[np.ndarray] = []
-        if pairs.scorer.whole:
+        if pairs.scorer.needs_full_batch:
             every = job.gather(pairs.scorer.batch.lengths, pairs.need, self._hidden_states, share=0)
             base, network, scorer = every[:, :1], pairs.network, pairs.scorer
             self.baseline = metric_on_host(network, scorer, base, None)
@@ -177,13 +177,13 @@ class _Scoring:
         return scores, baseline
 
     def _hidden_states(self, chunk: Chunk) -> np.ndarray:
-        runs = Runs(self.pairs, chunk.rows)
+        runs = PairedRuns(self.pairs, chunk.rows)
         streams = [_run_between(runs, share).streams[-1] for share in (1.0, *self.shares)]
         return np.concatenate([to_host(runs.network.mesh, runs.hidden(x)) for x in streams], 1)
 
     def _chunk(self, chunk: Chunk) -> tuple[Scores, float]:
         pairs, rows = self.pairs, chunk.rows
-        runs, scores = Runs(pairs, rows), np.zeros(())
+        runs, scores = PairedRuns(pairs, rows), np.zeros(())
         base, is_real = runs.hidden(runs.base.streams[-1]), np.arange(len(rows)) < chunk.real
         for index, share in enumerate(self.shares):
             run = _run_between(runs, share)
@@ -205,7 +205,7 @@ class _Scoring:
         return scores, float(baseline[: chunk.real].sum())
 
 
-def _run_between(runs: Runs, share: float) -> Run:
+def _run_between(runs: PairedRuns, share: float) -> UneditedRun:
     """The run whose embedding is this share of the way from the source's to the base's."""
     if share in (0, 1):
         return runs.base if share else runs.source
@@ -219,7 +219,7 @@ class _Outputs(NamedTuple):
     mlp_out: Stream
 
 
-def _scores(runs: Runs, run: Run, gradient: Stream, rule: Rule) -> Scores:
+def _scores(runs: PairedRuns, run: UneditedRun, gradient: Stream, rule: Rule) -> Scores:
     """Summed over the prompts. Pairs that are no edge hold rubbish."""
     network, base, source = runs.network, runs.base, runs.source
     blocks = [under_rule(network.block(layer), rule) for layer in range(network.spec.layers)]
@@ -257,11 +257,11 @@ def _before_final_norm(
 def _add_changes(
     changes: Streams, packed: Packed[Block], layer: int, new: _Outputs, old: _Outputs, z: Heads
 ) -> Streams:
-    block = packed.unpack()
+    block = BlockParts(packed.unpack())
     heads = head_changes(block, new.z, old.z)
     if block.heads_norm is not None:
         # A head's change then reaches the stream through the norm of all heads' sum.
-        total = block.attention.merge(z, Tap()).astype(changes.dtype)
+        total = block.heads_sum(z).astype(changes.dtype)
         heads = jax.vmap(jax.linearize(block.heads_norm, total)[1])(heads)
     own = jnp.concatenate([heads, (new.mlp_out.astype(changes.dtype) - old.mlp_out)[None]])
     return jax.lax.dynamic_update_slice_in_dim(changes, own, 1 + layer * len(own), 0)
@@ -281,12 +281,11 @@ def _reversed(
     packed: Packed[Block], x: Stream, context: Context, changes: Streams, gradient: Stream
 ) -> tuple[Stream, Array]:
     """One layer run again and reversed: its input's gradient, and its receivers' scores."""
-    block, mesh = packed.unpack(), packed.mesh
+    block, mesh = BlockParts(packed.unpack()), packed.mesh
 
     def written(reads: Streams, mlp_read: Stream) -> Stream:
-        attn_out = block.attention_output(block.attend_separately(reads, context))
-        mlp_read = mlp_read + attn_out if block.mlp_reads_attention else mlp_read
-        return attn_out + block.mlp_output(mlp_read, Tap())
+        attn_out, mlp_out = block.outputs(mlp_read, block.heads_reading(reads, context))
+        return attn_out + mlp_out
 
     x = split_work(mesh, x)
     _, pull = jax.vjp(written, jnp.broadcast_to(x, (block.attention.inputs, *x.shape)), x)

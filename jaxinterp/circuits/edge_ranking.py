@@ -11,7 +11,8 @@ from jaxinterp.circuits.edge_circuit import EdgeCircuit
 from jaxinterp.circuits.faithfulness import faithfulness
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import PromptsLike
-from jaxinterp.model import Model
+from jaxinterp.metrics import MetricLike
+from jaxinterp.model.api import Model
 from jaxinterp.nn.spec import Spec
 
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # of the edges
@@ -23,7 +24,7 @@ def faithfulness_areas(
     scores: xr.DataArray,
     *,
     source: PromptsLike,
-    metric: Any,
+    metric: MetricLike,
     progress: bool | None = None,
 ) -> xr.Dataset:
     """CPR and CMD: areas from the faithfulness of the top 0.1% to 100% of the edges.

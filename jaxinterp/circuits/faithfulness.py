@@ -15,7 +15,8 @@ from jaxinterp.circuits.edge_circuit import EdgeCircuit
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.interventions import edits
 from jaxinterp.interventions.selections import Selection
-from jaxinterp.model import Model
+from jaxinterp.metrics import MetricLike
+from jaxinterp.model.api import Model
 from jaxinterp.sweeps.api import sweep
 
 
@@ -25,7 +26,7 @@ def faithfulness(
     circuits: Circuit | EdgeCircuit | Mapping[Any, Circuit] | Mapping[Any, EdgeCircuit],
     *,
     answers: Any = None,
-    metric: Any = None,
+    metric: MetricLike | None = None,
     ablation: Literal["mean", "zero", "resample"] = "mean",
     reference: Any = None,
     progress: bool | None = None,

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxinterp.errors import InputError
-from jaxinterp.nn.outline import outline
 from jaxinterp.nn.spec import Spec
 
 Edge = tuple[str, str]
@@ -68,7 +67,7 @@ def receivers(spec: Spec) -> list[str]:
 
 def exists(spec: Spec) -> np.ndarray:
     """[sender, receiver]: whether the receiver reads the sender."""
-    mlp_is_later = outline(spec).block.mlp_reads_attention
+    mlp_is_later = not spec.parallel
 
     def times(names: list[str], role: str) -> np.ndarray:
         nodes = [parse(name, role) for name in names]

@@ -8,28 +8,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinterp.engine import costs, sources
+from jaxinterp.engine import costs
 from jaxinterp.engine.buckets import padding_columns
-from jaxinterp.engine.forward import Past, run_past
-from jaxinterp.engine.jobs import Need
+from jaxinterp.engine.forward import INPUT, Pass, Past, run_past
+from jaxinterp.engine.jobs import MemoryNeed
+from jaxinterp.engine.kept import KeptPass
 from jaxinterp.engine.readout import Hidden
 from jaxinterp.engine.scoring import Scorer, bind_metric
-from jaxinterp.engine.slots import Slots
-from jaxinterp.engine.step import Compiled, Taps, compiled, recorded
+from jaxinterp.engine.step import Taps
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import Batch, as_prompts
-from jaxinterp.metrics import as_metric
-from jaxinterp.model import Model, codec
+from jaxinterp.metrics import MetricLike, as_metric
+from jaxinterp.model.api import Model, codec
 from jaxinterp.nn.attention import Streams
-from jaxinterp.nn.block import Block
-from jaxinterp.nn.context import Context, Heads, Stream
+from jaxinterp.nn.block import BlockParts
+from jaxinterp.nn.context import AnyArray, Context, Heads, Stream
 from jaxinterp.nn.ends import FinalNorm
 from jaxinterp.nn.network import Network, Packed
 from jaxinterp.nn.outline import outline
 from jaxinterp.nn.products import wide
 from jaxinterp.nn.sharding import on_mesh
 from jaxinterp.nn.spec import Spec
-from jaxinterp.nn.transformer import forward
+from jaxinterp.resolve import pairing
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Pairs:
         model: Model,
         prompts: Any,
         source: Any,
-        metric: Any,
+        metric: MetricLike,
         bos: bool | None = None,
         mesh: Mapping[str, int] | None = None,
     ) -> "Pairs":
@@ -54,9 +54,10 @@ class Pairs:
             on_mesh(model.network, mesh),
             as_prompts(prompts, bos),
         )
+        outline(network.spec).require_parts("An edge circuit", heads=True)
         scorer = bind_metric(network, coder, prompts, coder.batch(prompts), as_metric(metric))
         base = scorer.batch
-        other = sources.paired(base, coder.beside(base, source))
+        other = pairing.paired(base, coder.beside(base, source))
         if (base.lengths != other.lengths).any():
             row = int((base.lengths != other.lengths).argmax())
             raise InputError(
@@ -67,61 +68,50 @@ class Pairs:
         differing = np.flatnonzero((other.tokens != base.tokens[:, : base.width]).any(0))
         return cls(network, scorer, other, int(differing.min(initial=scorer.columns[0])))
 
-    def need(self, length: int) -> Need:
+    def need(self, length: int) -> MemoryNeed:
         network, spec, batch = self.network, self.network.spec, self.scorer.batch
         keys = length + batch.columns - batch.width
         slots = min(keys, batch.columns - self.start)
         # For each token: every sender's change twice over, copies for the receivers, three runs.
-        streams = (
-            2 * sender_count(spec) + 4 * outline(spec).block.attention.inputs + 9 * spec.layers
-        )
+        streams = 2 * sender_count(spec) + 4 * (spec.heads + 2 * spec.kv_heads) + 9 * spec.layers
         held = slots * 4 * spec.width * streams + (keys - slots) * costs.past_bytes(network)
         total = held + 3 * costs.stage_bytes(network, slots, keys)
         # A stage reads all of that, so even on a CPU chunks are best far larger than usual.
-        return Need(total - total // 8, total // 8)
+        return MemoryNeed(total - total // 8, total // 8)
 
 
-class Run(NamedTuple):
+class UneditedRun(NamedTuple):
     streams: list[Stream]  # the input of each layer, and then of the final norm
     z: list[Heads]
     mlp_out: list[Stream]
 
 
-class Runs:
+class PairedRuns:
     """The base and source runs of some prompts."""
 
     def __init__(self, pairs: Pairs, rows: np.ndarray) -> None:
         self.network, self.scorer = pairs.network, pairs.scorer.take(rows)
         batch, skipped = self.scorer.batch, padding_columns(self.scorer.batch)
-        start = max(pairs.start, skipped)
-        self.past = Past()
+        start, past = max(pairs.start, skipped), Past()
         if start > skipped:
-            self.past = run_past(self.network, batch.cut(start), self.network.spec.layers)
-        self.view = Slots.of([start], batch.columns, self.past.columns).view(batch)
-        self.scored = np.maximum(self.scorer.columns - start, 0)
+            past = run_past(self.network, batch.cut(start), self.network.spec.layers)
         # The same answer tokens follow the base and the source.
         source = np.concatenate([pairs.source.tokens[rows], batch.tokens[:, batch.width :]], 1)
-        embed = Compiled(self.network.stage(-1))
-        self.base, self.source = (
-            self.run(embed(jax.device_put(tokens[:, start:]), self.context(-1)))
-            for tokens in (batch.tokens, source)
-        )
+        self.prefix = KeptPass(Pass(self.network, batch, None, start, past), {})
+        self.slots = self.prefix.slots([start])
+        self.view, self.scored = self.slots.view(batch), np.maximum(self.scorer.columns - start, 0)
+        self.base, self.source = (self.run(ids[:, start:], -1) for ids in (batch.tokens, source))
 
-    def context(self, stage: int, record: tuple[str, ...] = ()) -> Context:
-        return Context(self.view, Taps(record=record), self.past.layers.get(stage))
+    def context(self, stage: int) -> Context:
+        return self.prefix.context(stage, self.slots, self.view, Taps())
 
-    def run(self, embedding: Stream) -> Run:
-        run, blocks = (
-            Run([embedding], [], []),
-            compiled(self.network, 0, self.network.spec.layers - 1),
-        )
-        for _, x, context in forward(
-            blocks, embedding, lambda n: self.context(n, ("z", "mlp_out"))
-        ):
-            run.streams.append(x)
-            run.z.append(recorded(context)["z"])
-            run.mlp_out.append(recorded(context)["mlp_out"])
-        return run
+    def run(self, x: AnyArray, first: int = 0) -> UneditedRun:
+        """Run the stages from `first` on, given that one's input: an embedding, or token ids."""
+        taps = Taps(record=("z", "mlp_out"))
+        kept = self.prefix.resumed(first, jnp.asarray(x), self.slots, lambda _: taps)
+        *blocks, last = (kept.values[stage] for stage in range(self.network.spec.layers + 1))
+        z, mlp_out = ([block[point] for block in blocks] for point in ("z", "mlp_out"))
+        return UneditedRun([stage[INPUT] for stage in (*blocks, last)], z, mlp_out)
 
     def hidden(self, stream: Stream) -> Hidden:
         """What the metric reads, from the input of the final norm."""
@@ -144,7 +134,7 @@ def embedding_change(spec: Spec, new: Stream, old: Stream) -> Streams:
     return changes.at[0].set(new.astype(changes.dtype) - old)
 
 
-def head_changes(block: Block, new: Heads, old: Heads) -> Streams:
+def head_changes(block: BlockParts, new: Heads, old: Heads) -> Streams:
     """How each head's output changes, before any norm that follows their sum."""
     change = new.astype(wide(new.dtype)) - old
     return jnp.moveaxis(block.attention.head_outputs(change), 2, 0)

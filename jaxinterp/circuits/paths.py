@@ -10,25 +10,26 @@ import xarray as xr
 
 from jaxinterp.engine import costs
 from jaxinterp.engine.ops import Op, Operand, Set
-from jaxinterp.engine.regions import Region
 from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.step import compiled, recorded
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import PromptsLike
 from jaxinterp.interventions.selections import Selection, as_selection
-from jaxinterp.model import Edits, Model
-from jaxinterp.nn.context import Context, View
+from jaxinterp.metrics import MetricLike
+from jaxinterp.model.api import Edits, Model, codec
+from jaxinterp.nn import shortcuts
+from jaxinterp.nn.block import Block
+from jaxinterp.nn.context import Context, Visibility
 from jaxinterp.nn.outline import outline
+from jaxinterp.nn.sublayer import Sublayer
 from jaxinterp.nn.transformer import forward, output_of
+from jaxinterp.resolve.regions import Region
 from jaxinterp.storage.folders import check_shard
-from jaxinterp.sweeps.api import Options, Over, run_sweep
+from jaxinterp.sweeps.api import Over, SweepOptions, run_sweep
 from jaxinterp.sweeps.base_run import BaseRun
 from jaxinterp.sweeps.manifest import manifest, selection_digest
-from jaxinterp.sweeps.problem import Problem, Swept, pose_each
-from jaxinterp.sweeps.tiles import Finals, Kind, Tile
-
-SENDERS = ("embed", "z", "head_out", "attn_out", "mlp_post", "mlp_out")
-RECEIVERS = ("q", "k", "v", "q_unnormed", "k_unnormed", "mlp_post", "final_norm")
+from jaxinterp.sweeps.problem import Problem, Swept, make_problems
+from jaxinterp.sweeps.tiles import FinalStates, Tile, TileRunner
 
 
 def path_patch(
@@ -38,7 +39,7 @@ def path_patch(
     *,
     to: Selection | str,
     over: Over,
-    metric: Any,
+    metric: MetricLike,
     through_mlps: bool = False,
     background: Edits = (),
     store: str | PathLike[str] | None = None,
@@ -70,8 +71,9 @@ def path_patch(
         The `over` axes and `prompt`, with the unedited metric as the coordinate `baseline`. A
         sender that comes after every receiver has the baseline.
     """
+    outline(codec(model).spec).require_parts("path_patch")
     check_shard(shard, store)
-    axis, problems = pose_each(model, prompts, edit, over, metric, background, bos, mesh)
+    axis, problems = make_problems(model, prompts, edit, over, metric, background, bos, mesh)
     for problem in problems:
         _check_senders(problem)
     receivers = _receivers(problems[0], to)
@@ -80,30 +82,40 @@ def path_patch(
         ends = {"to": selection_digest(receivers.selection), "through_mlps": bool(through_mlps)}
         return manifest(problems, "path patching") | ends
 
-    kinds = [Paths(_reaching(each, receivers), receivers, through_mlps) for each in problems]
-    return run_sweep(axis, kinds, settings, Options(store, shard, memory, None, progress), {})
+    runners = [PathRunner(_reaching(each, receivers), receivers, through_mlps) for each in problems]
+    return run_sweep(
+        axis, runners, settings, SweepOptions(store, shard, memory, None, progress), {}
+    )
+
+
+def _sublayers(problem: Problem) -> list[Sublayer]:
+    blocks = outline(problem.network.spec).distinct_blocks
+    return [part for block in blocks for part in (block.mixer, block.mlp)]
 
 
 def _check_senders(problem: Problem) -> None:
     if problem.has_function:
         raise InputError("path_patch cannot take apply(). Use patch, mean, zero, add or scale.")
-    if held := problem.rewritten & set(SENDERS):
+    inner = (site for part in _sublayers(problem) for site in part.SENDERS)
+    senders = dict.fromkeys(["embed", *inner, "attn_out", "mlp_out"])
+    if held := problem.rewritten & senders.keys():
         raise InputError(
             f"path_patch holds {min(held)!r} fixed, so the background cannot edit a dictionary "
             "there. Edit that site itself."
         )
     for site in problem.edit.sites:
-        if site not in SENDERS:
+        if site not in senders:
             raise InputError(
                 f"A path cannot start at {site!r}, which is not the output of a head or an MLP. "
-                f"Edit one of {', '.join(SENDERS)}."
+                f"Edit one of {', '.join(senders)}."
             )
 
 
 def _receivers(problem: Problem, to: Any) -> Region:
     where = as_selection("final_norm" if isinstance(to, str) and to == "logits" else to)
+    receivers = {"final_norm", *(site for part in _sublayers(problem) for site in part.RECEIVERS)}
     for site in where.sites:
-        if site not in RECEIVERS:
+        if site not in receivers:
             raise InputError(
                 f"A path cannot end at {site!r}. Give to='logits', or select a head's 'q', 'k' or "
                 "'v', an MLP's 'mlp_post', or 'final_norm'."
@@ -121,8 +133,11 @@ def _last_stage(receivers: Region) -> int:
 def _reaching(problem: Problem, receivers: Region) -> Problem:
     """The problem without the cells and the columns that no receiver can feel."""
     cells, scorer, last = problem.cells, problem.scorer, _last_stage(receivers)
-    block = outline(problem.network.spec).block
-    reads_own_layer = last in receivers.stages.get("mlp_post", ()) and block.mlp_reads_attention
+    reads_own_layer = any(
+        last in receivers.stages.get(site, ()) and block.mlp_reads_mixer
+        for block in outline(problem.network.spec).blocks[last : last + 1]
+        for site in block.mlp.RECEIVERS
+    )
     comes_before = cells.entry < (last + 1 if reads_own_layer else last)
     # The first pass moves nothing between positions, so it needs only the receivers' columns.
     first = receivers.first_column()
@@ -133,7 +148,7 @@ def _reaching(problem: Problem, receivers: Region) -> Problem:
     return replace(problem, cells=replace(cells, start=start, live=live))
 
 
-class Paths(Kind):
+class PathRunner(TileRunner):
     name = "path_patch"
     refuses_small_budgets = False
 
@@ -141,14 +156,8 @@ class Paths(Kind):
         super().__init__(problem)
         self.receivers, self.through_mlps = receivers, through_mlps
 
-    @property
-    def known(self) -> tuple[str, ...]:
-        """Each sublayer is held at the latest site that leaves its senders free."""
-        edited = set(self.problem.edit.sites)
-        attention = "z" if edited & {"z", "head_out"} else "attn_out"
-        if self.through_mlps:
-            return (attention,)
-        return attention, "mlp_post" if "mlp_post" in edited else "mlp_out"
+    def known_points(self, block: Block) -> tuple[str, ...]:
+        return shortcuts.held_points(block, self.problem.edit.sites, self.through_mlps)
 
     @property
     def slot_bytes(self) -> int:
@@ -160,22 +169,22 @@ class Paths(Kind):
     def resumes_from(self, entries: set[int]) -> set[int]:
         return set(range(min(entries), self.problem.network.spec.layers + 1))
 
-    def run(self, base: BaseRun, tile: Tile) -> Finals:
+    def run(self, base: BaseRun, tile: Tile) -> FinalStates:
         slots, layers = base.slots(tile.starts, tile.slots), base.network.spec.layers
         view = slots.view(base.batch)
         patches = self._first_pass(base, tile, slots, view)
 
         def context_of(stage: int) -> Context:
-            ops = patches.get(stage, ())
-            return base.context(stage, slots, view, anchored=tile.anchored, ops=ops)
+            taps = base.taps(stage, difference_form=tile.difference_form)
+            return base.context(stage, slots, view, replace(taps, ops=patches.get(stage, ())))
 
         first = min(patches, default=layers)
         x = base.input(first, slots)
         x = output_of(forward(compiled(base.network, first, layers), x, context_of))
-        return Finals(x, slots)
+        return FinalStates(x, slots)
 
     def _first_pass(
-        self, base: BaseRun, tile: Tile, slots: Slots, view: View
+        self, base: BaseRun, tile: Tile, slots: Slots, view: Visibility
     ) -> dict[int, tuple[Op, ...]]:
         """By stage, the ops that give the receivers what the senders make of them.
 
@@ -186,13 +195,12 @@ class Paths(Kind):
         def context_of(stage: int) -> Context:
             noted = tuple(site for site in receivers.sites if stage in receivers.stages[site])
             ops = tuple(
-                edit.op(site, stage, slots, base.cells.mask(cells, site, stage, slots))
+                edit.op(site, stage, slots, base.cells.parts(cells, site, stage, slots))
                 for site in edit.sites
                 if stage in edit.region.stages[site]
             )
-            return base.context(
-                stage, slots, view, known=True, anchored=tile.anchored, note=noted, ops=ops
-            )
+            taps = base.taps(stage, known=True, difference_form=tile.difference_form)
+            return base.context(stage, slots, view, replace(taps, note=noted, ops=ops))
 
         stages = compiled(base.network, tile.entry, _last_stage(receivers))
         patches: dict[int, tuple[Op, ...]] = {}

@@ -1,5 +1,6 @@
 """The commands and their flags. Each command's module is imported only when it runs."""
 
+import dataclasses
 import importlib
 import os
 import sys
@@ -44,8 +45,13 @@ Device = Annotated[str | None, _option("Plan a dry run for h100, a100, v5e or v6
 HostMemory = Annotated[str | None, _option("The host's memory to plan for, such as 256GB.", "SIZE")]
 
 
-def _run(command: str, config: str, **options: Any) -> None:
-    importlib.import_module(f"{__name__}.{command}").run(config, **options)
+def _run(command: str, arguments: dict[str, Any]) -> None:
+    """Call `run` in the command's module. The flags for where a model runs go in one `Flags`."""
+    shared = {field.name for field in dataclasses.fields(Flags)} & arguments.keys()
+    options = {name: value for name, value in arguments.items() if name not in shared}
+    if shared:
+        options["flags"] = Flags(**{name: arguments[name] for name in shared})
+    importlib.import_module(f"{__name__}.{command}").run(**options)
 
 
 @app.command()
@@ -71,20 +77,7 @@ def sweep(
     host_memory: HostMemory = None,
 ) -> None:
     """Patch or ablate each head, layer, position, neuron or feature in turn."""
-    _run(
-        "sweep",
-        config,
-        model=model,
-        revision=revision,
-        out=out,
-        flags=Flags(dtype, mesh, dry_run, device, host_memory),
-        shard=shard,
-        memory=memory,
-        distributed=distributed,
-        coordinator=coordinator,
-        processes=processes,
-        process_id=process_id,
-    )
+    _run("sweep", locals())
 
 
 @app.command("eval")
@@ -100,8 +93,7 @@ def evaluate(
     host_memory: HostMemory = None,
 ) -> None:
     """Generate answers to tasks and grade them exactly."""
-    flags = Flags(dtype, mesh, dry_run, device, host_memory)
-    _run("eval", config, model=model, revision=revision, out=out, flags=flags)
+    _run("eval", locals())
 
 
 @app.command()
@@ -117,8 +109,7 @@ def study(
     host_memory: HostMemory = None,
 ) -> None:
     """Test "Arithmetic Without Algorithms" on a model."""
-    flags = Flags(dtype, mesh, dry_run, device, host_memory)
-    _run("study", config, model=model, revision=revision, out=out, flags=flags)
+    _run("study", locals())
 
 
 @app.command()
@@ -137,15 +128,7 @@ def checkpoints(
     host_memory: HostMemory = None,
 ) -> None:
     """Repeat an analysis over a model's training checkpoints."""
-    _run(
-        "checkpoints",
-        config,
-        model=model,
-        out=out,
-        delete_downloads=delete_downloads,
-        flags=Flags(dtype, mesh, dry_run, device, host_memory),
-        shard=shard,
-    )
+    _run("checkpoints", locals())
 
 
 @app.command()
@@ -156,7 +139,7 @@ def train(
     model: Annotated[str | None, _option("A folder with a model to start from.", "DIR")] = None,
 ) -> None:
     """Train a small Llama on arithmetic and save its checkpoints."""
-    _run("train", config, out=out, seed=seed, model=model)
+    _run("train", locals())
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
+from pydantic import NonNegativeInt
 
 from jaxinterp import checkpoints, probes
 from jaxinterp.checkpoints.listing import Steps
@@ -19,7 +20,7 @@ from jaxinterp.cli.common import Flags, require_model, say, say_table
 from jaxinterp.cli.eval import EvalConfig
 from jaxinterp.cli.eval import compute as compute_eval
 from jaxinterp.cli.eval import stages as eval_stages
-from jaxinterp.cli.settings import ModelConfig, Range, read_settings
+from jaxinterp.cli.settings import ModelConfig, Range, expand, read_settings
 from jaxinterp.cli.sweep import SweepConfig, parse_shard
 from jaxinterp.cli.sweep import compute as compute_sweep
 from jaxinterp.cli.sweep import stages as sweep_stages
@@ -31,11 +32,12 @@ from jaxinterp.files.prompts import read_prompts
 from jaxinterp.files.tables import column_name
 from jaxinterp.interventions.prompts import Prompts
 from jaxinterp.interventions.selections import at
-from jaxinterp.interventions.sites import OUTSIDE_LAYERS
+from jaxinterp.interventions.sites import parse_site
 from jaxinterp.loading.hub import Unavailable
-from jaxinterp.model import Model
+from jaxinterp.model.api import Model
+from jaxinterp.nn.outline import outline
 from jaxinterp.planning import tools
-from jaxinterp.planning.tools import Estimate
+from jaxinterp.planning.tools import StageCost
 from jaxinterp.storage.covered import covered
 from jaxinterp.storage.folders import Shard
 
@@ -46,7 +48,7 @@ _UNLISTED = "The hub did not list the checkpoints, so these figures are for one.
 _SHARDS = "Start a job on each host, with its own --shard."
 
 # A series as a run, from one checkpoint's revision and the number of checkpoints.
-Planned = Callable[[str | None, int], dry_run.Run]
+Planned = Callable[[str | None, int], dry_run.PlannedCommand]
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class ProbeConfig:
     site: str = "resid_post"
     layer: int | tuple[int, ...] | None = None
     position: int | str | tuple[int | str, ...] = -1
-    seed: int = 0
+    seed: NonNegativeInt = 0
     columns: dict[str, str] = field(default_factory=dict)
 
 
@@ -84,6 +86,12 @@ class SeriesConfig(ModelConfig):
         for inner in (self.sweep, self.eval):
             if inner is not None and (inner.model or inner.revision or inner.dtype != "float32"):
                 raise InputError("`model`, `steps` and `dtype` go at the top, before any table.")
+            if inner is not None and inner.dictionaries:
+                raise InputError(
+                    "A dictionary belongs to the checkpoint that it was trained on, so a series "
+                    "takes no `dictionaries`. Run that checkpoint alone, or attach them in a "
+                    "[function]."
+                )
 
 
 def run(
@@ -103,13 +111,12 @@ def run(
     settings = read_settings(
         config, SeriesConfig, kind="checkpoints", model=model, revision=None, dtype=flags.dtype
     )
-    name, given = require_model(settings.model), settings.steps
-    steps = range(given.start, given.stop, given.step) if isinstance(given, Range) else given
+    name, steps = require_model(settings.model), expand(settings.steps)
 
-    def planned(revision: str | None, count: int) -> dry_run.Run:
+    def planned(revision: str | None, count: int) -> dry_run.PlannedCommand:
         notes = () if settings.function is None else (_UNKNOWN_FUNCTION,)
         work = partial(_stages, settings=settings, steps=count)
-        return dry_run.Run(path, name, revision, settings.dtype, work, count, notes)
+        return dry_run.PlannedCommand(path, name, revision, settings.dtype, work, count, notes)
 
     if flags.dry_run:
         _report(name, steps, planned, flags)
@@ -143,12 +150,14 @@ def _run_dynamics(
     from jaxinterp.arithmetic.plan import ASSUMED, dynamics_stages
 
     overrides = {"dtype": flags.dtype}
-    settings = dynamics_settings(config, model, overrides, None if flags.dry_run else out)
+    settings = dynamics_settings(config, model, overrides)
     name, steps = str(settings.model), settings.dynamics.steps
 
-    def planned(revision: str | None, count: int) -> dry_run.Run:
+    def planned(revision: str | None, count: int) -> dry_run.PlannedCommand:
         work = partial(dynamics_stages, settings=settings, steps=count)
-        return dry_run.Run(config, name, revision, settings.dtype, work, count, (ASSUMED,))
+        return dry_run.PlannedCommand(
+            config, name, revision, settings.dtype, work, count, (ASSUMED,)
+        )
 
     if flags.dry_run:
         _report(name, steps, planned, flags)
@@ -168,9 +177,9 @@ def _run_dynamics(
 
 
 def _report(name: str, steps: Steps, planned: Planned, flags: Flags) -> None:
-    """The last checkpoint stands for all."""
+    """Print the plan of a dry run, in which the last checkpoint stands for all."""
     try:
-        found = checkpoints.find(name, steps=steps)
+        chosen = checkpoints.find(name, steps=steps)
     except Unavailable:
         if isinstance(steps, Sized):
             run = planned(None, len(steps))
@@ -178,34 +187,34 @@ def _report(name: str, steps: Steps, planned: Planned, flags: Flags) -> None:
             run = planned(None, 1)
             run = dataclasses.replace(run, notes=(*run.notes, _UNLISTED))
     else:
-        run = planned(found[-1].revision, len(found))
+        run = planned(chosen[-1].revision, len(chosen))
     dry_run.report(run, flags)
 
 
 def _check(name: str, steps: Steps, planned: Planned, flags: Flags) -> dict[str, int] | None:
-    found = checkpoints.find(name, steps=steps)
-    return dry_run.check_series((planned(c.revision, len(found)) for c in found[::-1]), flags)
+    chosen = checkpoints.find(name, steps=steps)
+    return dry_run.check_series((planned(c.revision, len(chosen)) for c in chosen[::-1]), flags)
 
 
-def _stages(model: Model, settings: SeriesConfig, steps: int) -> dict[str, Estimate]:
-    found: dict[str, Estimate] = {}
+def _stages(model: Model, settings: SeriesConfig, steps: int) -> dict[str, StageCost]:
+    stages: dict[str, StageCost] = {}
     if settings.sweep is not None:
-        found = sweep_stages(model, settings.sweep)
+        stages = sweep_stages(model, settings.sweep)
     elif settings.eval is not None:
-        found = eval_stages(model, settings.eval)
+        stages = eval_stages(model, settings.eval)
     elif settings.probe is not None:
-        found = {"probes": _probe_estimate(model, settings.probe)}
+        stages = {"probes": _probe_estimate(model, settings.probe)}
     # Every step's result is kept, and they are joined in a copy.
     return {
         name: stage.times(steps).holding(host=8 * steps * stage.cells * stage.prompts)
-        for name, stage in found.items()
+        for name, stage in stages.items()
     }
 
 
-def _probe_estimate(model: Model, config: ProbeConfig) -> Estimate:
+def _probe_estimate(model: Model, config: ProbeConfig) -> StageCost:
     file = read_prompts(config.prompts, [column_name(config.label)], config.columns)
     prompts = Prompts(file.columns["prompt"], positions=file.positions)
-    if config.site in OUTSIDE_LAYERS:
+    if not outline(model.spec).site(parse_site(config.site)[0]).has_layers:
         return tools.record(model, prompts, at(config.site, position=config.position))
     layers = range(model.spec.layers) if config.layer is None else np.atleast_1d(config.layer)
     return tools.probe(
@@ -218,7 +227,7 @@ def _probe_estimate(model: Model, config: ProbeConfig) -> Estimate:
 
 
 def _means(data: xr.Dataset) -> xr.Dataset:
-    """Each variable and each baseline, averaged over its prompts."""
+    """Average each variable and each baseline over its prompts."""
     axes = {"prompt", *(f"{key}_prompt" for key in data.data_vars)} & set(data.dims)
     names = {"baseline", *(f"{key}_baseline" for key in data.data_vars)}
     baselines = [name for name in data.coords if name in names and name not in data.dims]
@@ -228,7 +237,7 @@ def _means(data: xr.Dataset) -> xr.Dataset:
 
 
 def _analysis(settings: SeriesConfig) -> tuple[Callable[[Model], Any], object]:
-    """The function of a model, and what identifies it to a store."""
+    """Give the function to run on each model, and the key that identifies it to a store."""
     if settings.sweep is not None:
         return partial(compute_sweep, config=settings.sweep), _key(settings.sweep)
     if settings.eval is not None:
@@ -246,7 +255,7 @@ def _analysis(settings: SeriesConfig) -> tuple[Callable[[Model], Any], object]:
 
 
 def _key(value: Any) -> Any:
-    """A config with each file's content in place of its path."""
+    """Copy a config, with each file's content in place of its path."""
     if dataclasses.is_dataclass(value):
         return {name: _key(part) for name, part in covered(value).items()}
     if isinstance(value, tuple):
@@ -276,7 +285,7 @@ def _probe(config: ProbeConfig) -> Callable[[Model], xr.Dataset]:
             ) from None
 
     def scores(model: Model) -> xr.Dataset:
-        found = probes.scan(
+        scanned = probes.scan(
             model,
             prompts,
             labels,
@@ -286,13 +295,13 @@ def _probe(config: ProbeConfig) -> Callable[[Model], xr.Dataset]:
             kind=config.kind,
             settings=probes.Settings(keep_weights=False, seed=config.seed),
         )
-        return found[["score", "shuffled", "chance"]]
+        return scanned[["score", "shuffled", "chance"]]
 
     return scores
 
 
 def _show(data: xr.Dataset) -> None:
-    """A row per checkpoint: the first variable's value, or its extremes."""
+    """Print a row per checkpoint, with the first variable's value, or its extremes."""
     name = next(iter(data.data_vars))
     values = data[name].transpose("step", ...).values.reshape(data.sizes["step"], -1)
     columns = {str(name): values[:, 0]}

@@ -14,16 +14,17 @@ from jaxinterp.errors import InputError, size_text, suggest
 from jaxinterp.files.config import read_toml
 from jaxinterp.loading.networks import Description, describe
 from jaxinterp.loading.sources import local_folder
+from jaxinterp.model.api import Model, load
 from jaxinterp.nn.attaching import Dictionary
 from jaxinterp.nn.products import wide
 from jaxinterp.nn.sharding import make_mesh
-from jaxinterp.planning.plan import Plan, Setup, Work, make_plan
+from jaxinterp.planning.plan import DryRunPlan, Setup, Work, make_plan
 
 REMOTE_HOST_BYTES = 128 * 10**9  # with --device, unless --host-memory says otherwise
 
 
 @dataclass(frozen=True)
-class Run:
+class PlannedCommand:
     """What a command is about to do."""
 
     config: Path
@@ -36,7 +37,7 @@ class Run:
     dictionaries: Sequence[tuple[Dictionary, str]] = ()  # to attach, each with its site's name
 
 
-def report(run: Run, flags: Flags) -> None:
+def report(run: PlannedCommand, flags: Flags) -> None:
     """Print the plan, and refuse it if it does not fit."""
     setup, notes = _setup(run, flags, None), list(run.notes)
     if _lacks_tokenizer(setup):
@@ -54,7 +55,9 @@ def report(run: Run, flags: Flags) -> None:
     say("It fits.")
 
 
-def check(run: Run, flags: Flags, description: Description | None = None) -> dict[str, int] | None:
+def check(
+    run: PlannedCommand, flags: Flags, description: Description | None = None
+) -> dict[str, int] | None:
     """Refuse a run that does not fit here. Returns its mesh, or None for one device."""
     if flags.mesh is not None:
         make_mesh(parse_mesh(flags.mesh))  # refuses more devices than there are
@@ -69,8 +72,16 @@ def check(run: Run, flags: Flags, description: Description | None = None) -> dic
     return {"data": setup.data, "model": setup.model}
 
 
-def check_series(runs: Iterable[Run], flags: Flags) -> dict[str, int] | None:
-    """`check` of the first checkpoint that can be described. The series flags broken ones."""
+def load_checked(run: PlannedCommand, flags: Flags) -> Model:
+    """Load the run's model with its dictionaries attached, unless `check` refuses the run."""
+    model = load(run.model, revision=run.revision, dtype=run.dtype, mesh=check(run, flags))
+    for dictionary, name in run.dictionaries:
+        model = model.attach(dictionary, name)
+    return model
+
+
+def check_series(runs: Iterable[PlannedCommand], flags: Flags) -> dict[str, int] | None:
+    """Check the first checkpoint that can be described. The series flags broken ones."""
     for run in runs:
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -81,7 +92,7 @@ def check_series(runs: Iterable[Run], flags: Flags) -> dict[str, int] | None:
     return None if flags.mesh is None else parse_mesh(flags.mesh)
 
 
-def _setup(run: Run, flags: Flags, description: Description | None) -> Setup:
+def _setup(run: PlannedCommand, flags: Flags, description: Description | None) -> Setup:
     if flags.device is None:
         device, host, count = devices.current(), devices.host_bytes(), jax.device_count()
     elif flags.device.lower() in devices.KNOWN:
@@ -108,7 +119,7 @@ def _lacks_tokenizer(setup: Setup) -> bool:
     return setup.description.tokenizer is None and local_folder(setup.name) is None
 
 
-def _mention_mixed(run: Run, flags: Flags, setup: Setup) -> None:
+def _mention_mixed(run: PlannedCommand, flags: Flags, setup: Setup) -> None:
     asked = flags.dtype is not None or "dtype" in read_toml(run.config)
     if not (asked or setup.device.is_cpu) and jax.process_index() == 0:
         say(
@@ -119,7 +130,7 @@ def _mention_mixed(run: Run, flags: Flags, setup: Setup) -> None:
         )
 
 
-def _show(plan: Plan, steps: int) -> None:
+def _show(plan: DryRunPlan, steps: int) -> None:
     setup, device, stages = plan.setup, plan.setup.device, plan.stages.values()
     lines = {
         "Model": f"{setup.name}, {setup.dtype}",

@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-import jaxinterp as ji
+from pydantic import NonNegativeFloat, PositiveInt
+
 from jaxinterp.cli.common import Flags, require_model, say, say_table
 from jaxinterp.cli.settings import (
     DictionaryConfig,
@@ -18,12 +19,10 @@ from jaxinterp.cli.settings import (
     ModelConfig,
     load_dictionaries,
     read_settings,
-    refuse_in_series,
-    with_dictionaries,
 )
 from jaxinterp.errors import InputError
 from jaxinterp.eval import Task, arithmetic, evaluate, read_tasks
-from jaxinterp.eval.grading import Status, check_options
+from jaxinterp.eval.grading import Status
 from jaxinterp.eval.replies import Pick, Rule
 from jaxinterp.eval.scoring import TEXT_TOKENS, prompts_of, token_limit
 from jaxinterp.files.config import find_config
@@ -34,8 +33,8 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from jaxinterp.interventions.edits import Edit
-    from jaxinterp.model import Model
-    from jaxinterp.planning.tools import Estimate
+    from jaxinterp.model.api import Model
+    from jaxinterp.planning.tools import StageCost
 
 FORMAT_VERSION = 1
 
@@ -58,10 +57,10 @@ class EvalConfig(ModelConfig):
     template: str | None = None
     arithmetic: ArithmeticConfig | None = None
     edits: tuple[EditConfig, ...] = ()
-    max_tokens: int | None = None
+    max_tokens: PositiveInt | None = None
     stop: str | tuple[str, ...] | None = None
     pick: Pick | None = None
-    tolerance: float = 0.0
+    tolerance: NonNegativeFloat = 0.0
     columns: dict[str, str] = field(default_factory=dict)  # of `tasks`
 
     def __post_init__(self) -> None:
@@ -76,9 +75,6 @@ class EvalConfig(ModelConfig):
                 "Tasks have no source prompts. Use a zero or scale edit, or a mean edit with "
                 'reference = "file.csv".'
             )
-        if self.max_tokens is not None and self.max_tokens < 1:
-            raise InputError(f"max_tokens must be 1 or more, not {self.max_tokens}.")
-        check_options(self.pick or "first", self.tolerance)
         # A series is known by its config, so a default must read the same as its value written out.
         is_located = self.tasks is not None and self.tasks.is_absolute()
         with contextlib.suppress(InputError):  # A bad task file is refused when the run reads it.
@@ -111,20 +107,18 @@ def _evaluate(model: Model, config: EvalConfig, tasks: list[Task], edits: list[E
 
 
 def compute(model: Model, config: EvalConfig) -> xr.DataArray:
-    """The accuracy per group of the evaluation that a config describes."""
-    refuse_in_series(config.dictionaries)
+    """Compute the accuracy per group of the evaluation that a config describes."""
     return _evaluate(model, config, *_prepare(config))["accuracy"]
 
 
-def stages(model: Model, config: EvalConfig) -> dict[str, Estimate]:
-    """What `compute` would take."""
-    refuse_in_series(config.dictionaries)
+def stages(model: Model, config: EvalConfig) -> dict[str, StageCost]:
+    """Estimate what `compute` would take."""
     return _stages(model, config, *_prepare(config))
 
 
 def _stages(
     model: Model, config: EvalConfig, tasks: list[Task], edits: list[Edit]
-) -> dict[str, Estimate]:
+) -> dict[str, StageCost]:
     from jaxinterp.planning import tools
 
     prompts = prompts_of(model, tasks)
@@ -132,14 +126,7 @@ def _stages(
     return {"generate": tools.generate(model, prompts, edits, max_tokens=max_tokens)}
 
 
-def run(
-    config: str,
-    *,
-    model: str | None,
-    revision: str | None,
-    out: Path,
-    flags: Flags,
-) -> None:
+def run(config: str, *, model: str | None, revision: str | None, out: Path, flags: Flags) -> None:
     settings = read_settings(
         config, EvalConfig, kind="eval", model=model, revision=revision, dtype=flags.dtype
     )
@@ -154,7 +141,7 @@ def run(
     name = require_model(settings.model)
     work = partial(_stages, config=settings, tasks=tasks, edits=edits)
     dictionaries, path = load_dictionaries(settings.dictionaries), find_config(config, "eval")
-    planned = dry_run.Run(
+    planned = dry_run.PlannedCommand(
         path, name, settings.revision, settings.dtype, work, dictionaries=dictionaries
     )
     if flags.dry_run:
@@ -165,9 +152,7 @@ def run(
     digests = {"input_files": digest([file.read_bytes() for file in reads])}
     _refuse_other_settings(out, described | digests)
     prepare_folder(out)
-    mesh = dry_run.check(planned, flags)
-    loaded = ji.load(name, revision=settings.revision, dtype=settings.dtype, mesh=mesh)
-    loaded = with_dictionaries(loaded, dictionaries)
+    loaded = dry_run.load_checked(planned, flags)
     digests["weights"] = weights_identity(loaded.network)[PORTABLE_WEIGHTS]
     _refuse_other_settings(out, described | digests)
     result = _evaluate(loaded, settings, tasks, edits)

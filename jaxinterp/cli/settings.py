@@ -8,19 +8,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from pydantic import PositiveInt
+
 import jaxinterp as ji
 from jaxinterp.errors import InputError
 from jaxinterp.files.config import find_config, read_config
 from jaxinterp.files.prompts import read_prompts
-from jaxinterp.interventions.sites import FEATURES, declare_dictionary, parse_site
+from jaxinterp.interventions.sites import FEATURES, parse_site
+from jaxinterp.nn.attaching import check_name
 
 if TYPE_CHECKING:
     from jaxinterp.interventions.edits import Edit
     from jaxinterp.interventions.prompts import Prompts
-    from jaxinterp.model import Model
     from jaxinterp.nn.attaching import Dictionary
-
-    Attached = Sequence[tuple[Dictionary, str]]  # each with the name of its site
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ def read_settings(
     revision: str | None,
     dtype: str | None,
 ) -> Config:
-    """A config with the model's flags applied."""
+    """Read a config, and apply the flags that choose the model."""
     config = read_config(name, cls, {"dtype": dtype}, kind=kind)
     if revision is None and model in (None, config.model):
         revision = config.revision  # It belongs to the config's model, and to no other.
@@ -72,10 +72,11 @@ class DictionaryConfig:
     def __post_init__(self) -> None:
         if (self.path is None) == (self.repo is None):
             raise InputError('Give a dictionary either path = "its/folder" or repo = "its/hub-id".')
-        declare_dictionary(self.name)
+        check_name(self.name)
 
 
-def load_dictionaries(configs: Sequence[DictionaryConfig]) -> Attached:
+def load_dictionaries(configs: Sequence[DictionaryConfig]) -> list[tuple[Dictionary, str]]:
+    """Load each dictionary, and pair it with the name of its site."""
     loaded = []
     for config in configs:
         options = dict(vars(config))
@@ -84,31 +85,18 @@ def load_dictionaries(configs: Sequence[DictionaryConfig]) -> Attached:
     return loaded
 
 
-def with_dictionaries(model: Model, dictionaries: Attached) -> Model:
-    for dictionary, name in dictionaries:
-        model = model.attach(dictionary, name)
-    return model
-
-
-def refuse_in_series(configs: Sequence[DictionaryConfig]) -> None:
-    if configs:
-        raise InputError(
-            "A dictionary belongs to the checkpoint that it was trained on, so a series takes no "
-            "`dictionaries`. Run that checkpoint alone, or attach them in a [function]."
-        )
-
-
 @dataclass(frozen=True)
 class Range:
     """`{start = 6, stop = 12}`, which leaves out `stop` as Python does."""
 
     stop: int
     start: int = 0
-    step: int = 1
+    step: PositiveInt = 1
 
-    def __post_init__(self) -> None:
-        if self.step < 1:
-            raise InputError(f"A range's step must be 1 or more, not {self.step}.")
+
+def expand(value: Any) -> Any:
+    """Turn a config's Range into Python's range, and leave any other value as it is."""
+    return range(value.start, value.stop, value.step) if isinstance(value, Range) else value
 
 
 Indices = int | tuple[int, ...] | Range | None
@@ -147,17 +135,13 @@ class EditConfig:
 
     @property
     def names(self) -> list[str]:
-        """The positions and spans that it selects by name."""
+        """List the positions and spans that the edit selects by name."""
         given = (p if isinstance(p, tuple) else (p,) for p in (self.position, self.key_position))
         return [item for items in given for item in items if isinstance(item, str)]
 
     def build(self, source: Prompts | None = None, bos: bool | None = None) -> Edit:
-        indices: dict[str, Any] = {}
-        for axis in ("layer", "head", "neuron", "feature", "position", "key_position"):
-            given = getattr(self, axis)
-            is_range = isinstance(given, Range)
-            indices[axis] = range(given.start, given.stop, given.step) if is_range else given
-        where = ji.at(self.site, **indices)
+        axes = ("layer", "head", "neuron", "feature", "position", "key_position")
+        where = ji.at(self.site, **{axis: expand(getattr(self, axis)) for axis in axes})
         if self.reference is not None:
             file = read_prompts(self.reference, renamed=self.columns, spans=self.names)
             source = ji.Prompts(file.columns["prompt"], file.positions, spans=file.spans, bos=bos)

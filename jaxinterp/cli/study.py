@@ -24,9 +24,9 @@ def run(
     flags: Flags,
 ) -> None:
     overrides = {"revision": revision, "dtype": flags.dtype}
-    settings = study_settings(config, model, overrides, out=None if flags.dry_run else out)
+    settings = study_settings(config, model, overrides)
     check_settings(settings, [])
-    planned = dry_run.Run(
+    planned = dry_run.PlannedCommand(
         find_config(config, "study"),
         str(settings.model),
         settings.revision,
@@ -56,5 +56,5 @@ def run(
     say(f"Report: {out / 'report.html'}")
 
 
-def _cell(found: Json | None) -> str:
-    return "-" if found is None else f"{found['verdict']} {number(found['value']):>5}"
+def _cell(verdict: Json | None) -> str:
+    return "-" if verdict is None else f"{verdict['verdict']} {number(verdict['value']):>5}"

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from pydantic import NonNegativeInt
+
 import jaxinterp as ji
 from jaxinterp.cli.common import Flags, require_model
 from jaxinterp.cli.settings import (
@@ -16,8 +18,6 @@ from jaxinterp.cli.settings import (
     ModelConfig,
     load_dictionaries,
     read_settings,
-    refuse_in_series,
-    with_dictionaries,
 )
 from jaxinterp.errors import InputError
 from jaxinterp.files.config import find_config
@@ -25,14 +25,14 @@ from jaxinterp.files.messages import is_conversation
 from jaxinterp.files.output import prepare_folder
 from jaxinterp.files.owned import SWEEP, check_outputs
 from jaxinterp.files.prompts import read_prompts
-from jaxinterp.interventions.sites import SweptAxis, parse_site, require_axis
+from jaxinterp.interventions.sites import check_axis
 
 if TYPE_CHECKING:
     import xarray as xr
 
     from jaxinterp.interventions.prompts import Prompts
-    from jaxinterp.model import Model
-    from jaxinterp.planning.tools import Estimate
+    from jaxinterp.model.api import Model
+    from jaxinterp.planning.tools import StageCost
 
 Metric = Literal[
     "logit_diff", "indirect_effect", "log_prob", "accuracy", "normalized_logit", "kl", "loss"
@@ -53,27 +53,25 @@ class SweepConfig(ModelConfig):
     dictionaries: tuple[DictionaryConfig, ...] = ()
     prompts: Path
     edit: EditConfig
-    over: SweptAxis | tuple[SweptAxis, ...]
+    over: str | tuple[str, ...]
     metric: Metric = "logit_diff"
     method: Literal["exact", "attribution"] = "exact"
-    exact: int = 0
+    exact: NonNegativeInt = 0
     rule: Literal["gradient", "relevance"] = "gradient"
     background: tuple[EditConfig, ...] = ()
     bos: bool | None = None
-    top: int = 10
+    top: NonNegativeInt = 10
     columns: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.axes:
             raise InputError('`over` is empty. Name the axes to sweep, such as ["layer", "head"].')
         for axis in self.axes:
-            require_axis(parse_site(self.edit.site)[0], axis)
+            check_axis(axis)  # Only typing mistakes. The run's plan checks against the model.
         if self.exact and self.method != "attribution":
             raise InputError('`exact` counts cells to check, and needs method = "attribution".')
         if self.rule != "gradient" and self.method != "attribution":
             raise InputError('`rule` is for the backward pass, and needs method = "attribution".')
-        if min(self.exact, self.top) < 0:
-            raise InputError(f"exact={self.exact} and top={self.top} must be 0 or more.")
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -81,9 +79,9 @@ class SweepConfig(ModelConfig):
 
 
 def _read(config: SweepConfig) -> Callable[[Model], dict[str, Any]]:
-    """The arguments of `sweep` and `attribute` for a model, whose template writes out messages.
+    """Read the config's files, and return a function from a model to the arguments of `sweep`.
 
-    Faults in the files are found at once, before there is a model.
+    Faults in the files are found at once. The model is needed only for its chat template.
     """
     answers, edits = _ANSWER_COLUMNS[config.metric], (config.edit, *config.background)
     sourced = any(edit.needs_source for edit in edits)
@@ -124,18 +122,16 @@ def _compute(model: Model, config: SweepConfig, **arguments: Any) -> xr.DataArra
 
 
 def compute(model: Model, config: SweepConfig) -> xr.DataArray:
-    """The sweep that a config describes."""
-    refuse_in_series(config.dictionaries)
+    """Run the sweep that a config describes."""
     return _compute(model, config, **_read(config)(model))
 
 
-def stages(model: Model, config: SweepConfig) -> dict[str, Estimate]:
-    """What `compute` would take."""
-    refuse_in_series(config.dictionaries)
+def stages(model: Model, config: SweepConfig) -> dict[str, StageCost]:
+    """Estimate what `compute` would take."""
     return _stages(model, config, **_read(config)(model))
 
 
-def _stages(model: Model, config: SweepConfig, **arguments: Any) -> dict[str, Estimate]:
+def _stages(model: Model, config: SweepConfig, **arguments: Any) -> dict[str, StageCost]:
     from jaxinterp.planning import tools
 
     if config.method == "attribution":
@@ -144,7 +140,7 @@ def _stages(model: Model, config: SweepConfig, **arguments: Any) -> dict[str, Es
 
 
 def _inputs_digest(model: Model, config: SweepConfig) -> str:
-    """What tells one attribution from another. Checking or printing more cells does not."""
+    """Hash what tells one attribution from another. Checking or printing more cells does not."""
     from jaxinterp.storage.identity import PORTABLE_WEIGHTS, digest, weights_identity
 
     files = [config.prompts, *(edit.reference for edit in (config.edit, *config.background))]
@@ -154,10 +150,10 @@ def _inputs_digest(model: Model, config: SweepConfig) -> str:
 
 
 def parse_shard(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
-    if found is None or int(found[1]) >= int(found[2]):
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+    if match is None or int(match[1]) >= int(match[2]):
         raise InputError(f"Cannot use --shard {text!r}. Write I/N with I from 0 to N-1, like 0/4.")
-    return int(found[1]), int(found[2])
+    return int(match[1]), int(match[2])
 
 
 def run(
@@ -185,11 +181,11 @@ def run(
 
     from jaxinterp.cli import dry_run, hosts, sweep_output
 
-    def work(model: Model) -> dict[str, Estimate]:
+    def work(model: Model) -> dict[str, StageCost]:
         return _stages(model, settings, **arguments(model), memory=memory)
 
     dictionaries, path = load_dictionaries(settings.dictionaries), find_config(config, "sweep")
-    planned = dry_run.Run(
+    planned = dry_run.PlannedCommand(
         path, name, settings.revision, settings.dtype, work, dictionaries=dictionaries
     )
     if flags.dry_run:
@@ -207,9 +203,7 @@ def run(
         sweep_output.check_replaceable(store)
     if writes:
         prepare_folder(out)
-    mesh = dry_run.check(planned, flags)
-    loaded = ji.load(name, revision=settings.revision, dtype=settings.dtype, mesh=mesh)
-    loaded = with_dictionaries(loaded, dictionaries)
+    loaded = dry_run.load_checked(planned, flags)
     if settings.method == "attribution":
         inputs = _inputs_digest(loaded, settings)
         sweep_output.check_replaceable(store, inputs)

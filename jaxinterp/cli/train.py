@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from jaxinterp.checkpoints.training import TrainConfig, train
 from jaxinterp.cli import hosts
 from jaxinterp.cli.common import say
 from jaxinterp.files.config import read_config
-from jaxinterp.train import TrainConfig, train
 
 
 def run(config: str, *, out: Path, seed: int | None, model: str | None) -> None:

@@ -1,4 +1,6 @@
-"""Running a network: selections resolved, edits turned into data, and one jitted step a stage.
+"""Run a network: turn edits into ops, and pass chunks of prompts through one jitted stage at a
+time.
 
-docs/architecture.md has a glossary of the words used here, such as stage, column, slot and run.
+docs/architecture.md follows one sweep through this package, and defines words such as stage,
+column, slot and run.
 """

@@ -1,49 +1,47 @@
-"""The backward pass: each stage run again from its kept input, and reversed."""
+"""Run a pass backward: compute each stage again from its kept input, and reverse it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from jaxinterp.engine.ops import Add, Operand
+from jaxinterp.engine import whole_passes
 from jaxinterp.engine.readout import AnyHidden
-from jaxinterp.engine.step import Taps, run_stage
+from jaxinterp.engine.step import Slope, Taps, run_stage, with_probes
+from jaxinterp.interventions.prompts import Batch
 from jaxinterp.nn.context import Context, Stream
 from jaxinterp.nn.network import Module, Network, Packed
 from jaxinterp.nn.relevance import Rule
 
 
-class Slope(NamedTuple):
-    """A site's value after the background, and the gradient with respect to it."""
-
-    value: Float[Array, "prompt slot *features"]
-    gradient: Float[Array, "prompt slot *features"]
-
-
 @jax.jit(static_argnums=2)
 def spread(seeds: AnyHidden, scored: Int[np.ndarray, " scored"], slots: int) -> Stream:
-    """The gradient at all slots, from that at the scored ones. A slot may be scored twice."""
+    """Put the gradient at the scored slots into an array over all slots. A slot may recur."""
     prompts, _, _, width = seeds.shape
     return jnp.zeros((prompts, slots, width), seeds.dtype).at[:, scored].add(seeds[:, 0])
 
 
 def backward(
     network: Network,
+    batch: Batch,
     first: int,
     gradient: Stream,
     input_of: Callable[[int], Array],
     context_of: Callable[[int], Context],
     rule: Rule = "gradient",
 ) -> Iterator[tuple[int, dict[str, Slope]]]:
-    """From the gradient at the final norm's output, back to stage `first`.
+    """Go from the gradient at the final norm's output back to stage `first`.
 
     Yields each stage with the slopes at the sites that its taps `note`.
     """
+    if network.spec.wrapped is not None:
+        yield from whole_passes.backward(network, batch, gradient, context_of)
+        return
     for stage in range(network.spec.layers, first - 1, -1):
         packed = under_rule(network.stage(stage), rule)
         gradient, slopes = _reversed(packed, input_of(stage), context_of(stage), gradient)
@@ -51,7 +49,7 @@ def backward(
 
 
 def under_rule(packed: Packed[Module], rule: Rule) -> Packed[Module]:
-    """The same stage, with the derivatives that a rule gives it."""
+    """Give a stage the derivatives of a rule: the true ones, or those of relevance."""
     if rule == "gradient":
         return packed
     return replace(packed, build=_by_relevance, settings=(packed.build, *packed.settings))
@@ -70,10 +68,8 @@ def _reversed(
     taps = context.tap
     assert isinstance(taps, Taps)
 
-    # A zero is added at each noted site. Its gradient is the site's.
     def run(x: Array, zeros: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
-        probes = tuple(Add(site, None, Operand(zero)) for site, zero in zeros.items())
-        return run_stage(packed, x, context._replace(tap=replace(taps, ops=probes + taps.ops)))
+        return run_stage(packed, x, context._replace(tap=with_probes(taps, zeros)))
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, x, {})[1])
     _, pull, values = jax.vjp(run, x, zeros, has_aux=True)

@@ -1,77 +1,76 @@
-"""Edits checked against a model and a batch, and turned into the data that a stage takes."""
+"""Make edits ready to run on one batch of prompts.
+
+1. `select` checks an edit's selection against the model and the batch.
+2. `resolve_values` works out where each edited token's new value comes from.
+3. `BoundEdit.take` fetches those values for a chunk, running its source prompts if there are any.
+4. `BoundEdit.op` turns them into what a stage applies, for the slots that it computes.
+"""
 
 import warnings
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
-from jaxinterp.engine import costs, sources, steady, traced_ids
-from jaxinterp.engine.boxes import Mask, axis_sizes, full_axes, is_traced
-from jaxinterp.engine.following import FollowingTokens, with_following
+from jaxinterp.engine import costs, source_values, steady, traced_ids
 from jaxinterp.engine.forward import Past
 from jaxinterp.engine.functions import UserFunction
-from jaxinterp.engine.labelled import without_labels
-from jaxinterp.engine.ops import Add, Apply, Noise, Op, Operand, Scale, Set
-from jaxinterp.engine.placing.table import given_table
-from jaxinterp.engine.placing.target import Target
-from jaxinterp.engine.recording import Found, Request, hide_unseen, read, read_all
-from jaxinterp.engine.regions import Region, Uses
+from jaxinterp.engine.ops import Add, Apply, InParts, Noise, Op, Operand, Scale, Set
 from jaxinterp.engine.slots import Slots
-from jaxinterp.engine.sources import Meetings, ReferencePairing, SourcePairing
-from jaxinterp.engine.values import Table, orthonormal
 from jaxinterp.errors import InputError
-from jaxinterp.interventions import sites
+from jaxinterp.interventions.arrays import is_traced
 from jaxinterp.interventions.edits import Edit
 from jaxinterp.interventions.prompts import Batch
 from jaxinterp.loading.tokens import Codec
 from jaxinterp.nn.network import Network
+from jaxinterp.resolve import pairing
+from jaxinterp.resolve.anchors import PositionAnchor, TokensByAnchor, all_anchors
+from jaxinterp.resolve.indices import Mask
+from jaxinterp.resolve.labelled import without_labels
+from jaxinterp.resolve.pairing import ReferencePairing, SourcePairing
+from jaxinterp.resolve.placing.table import given_table
+from jaxinterp.resolve.placing.target import Target
+from jaxinterp.resolve.regions import Region
+from jaxinterp.resolve.requests import over_features
+from jaxinterp.resolve.values import ValueTable, orthonormal
+
+# What is edited at some slots, split by how its tokens are named. None stands for every anchor.
+Parts: TypeAlias = Mapping[PositionAnchor | None, Mask]
 
 
 @dataclass
-class Bound:
-    """One edit, checked. It runs no model until `take` fixes the rows that need values."""
+class BoundEdit:
+    """One edit, checked against a model and a batch. Its dicts are by site."""
 
     network: Network
     edit: Edit
     region: Region
     batch: Batch
-    rows: np.ndarray  # each prompt's index among all that the edit was bound to
+    rows: Int[np.ndarray, " prompt"]  # each prompt's index among all that the edit was bound to
     followed: frozenset[str] = frozenset()  # the sites where it selects tokens after the prompt
-    tables: dict[str, Table] = field(default_factory=dict)
-    weights: dict[str, Table] = field(default_factory=dict)
-    bases: dict[str, jax.Array] = field(default_factory=dict)
-    fns: dict[str, UserFunction] = field(default_factory=dict)
-    other: Batch | None = None  # the source or reference prompts
-    sources: dict[str, SourcePairing] = field(default_factory=dict)  # by site, for a patch
+    tables: dict[str, ValueTable] = field(default_factory=dict)  # to set, add or multiply by
+    weights: dict[str, ValueTable] = field(default_factory=dict)  # of a patch
+    bases: dict[str, Float[Array, "direction feature"]] = field(default_factory=dict)  # subspaces
+    functions: dict[tuple[str, int], UserFunction] = field(default_factory=dict)  # and by stage
+    other: Batch | None = None  # the source or reference prompts, until `take` has run them
+    sources: dict[str, SourcePairing] = field(default_factory=dict)  # for a patch from prompts
     references: dict[str, ReferencePairing] = field(default_factory=dict)  # and for a mean
 
     @property
     def sites(self) -> list[str]:
         return [site for site in self.region.sites if self.region.stages[site]]
 
-    @property
-    def other_columns(self) -> dict[str, Meetings]:
-        """For a patch from prompts, by site: the source's column for each token."""
-        return {site: pairing.columns for site, pairing in self.sources.items()}
-
-    def needs_readings(self, site: str) -> bool:
-        """Whether a token's value depends on how it is named, and not only on which it is."""
-        weights = self.weights[site].entries if site in self.weights else None
-        if weights is not None and len(weights) > 1:
-            return True
-        if site in self.tables:
-            met = self.tables[site].entries
-        elif site in self.references:
-            met = self.references[site].entries
-        else:
-            met = self.other_columns.get(site)
-        return met is not None and len(met) > 1
+    def depends_on_anchor(self, site: str) -> bool:
+        """Whether a token's new value depends on how it is named, and not only on which it is."""
+        tables = (given[site].entries for given in (self.tables, self.weights) if site in given)
+        lookups = [entries for entries in tables if entries is not None]
+        lookups += [self.sources[site].columns] if site in self.sources else []
+        lookups += [self.references[site].entries] if site in self.references else []
+        return any(len(by_anchor) > 1 for by_anchor in lookups)
 
     def reaches_following(self, site: str) -> bool:
         """Whether it has anything to give the tokens that follow the prompt."""
@@ -81,32 +80,29 @@ class Bound:
             return site in self.followed
         return site not in self.tables or self.tables[site].entries is None
 
-    def changes(self, site: str) -> np.ndarray:
-        """[prompt, width + 1]: the columns where this edit, were it alone, could change a value."""
-        result = np.ones((len(self.batch), self.batch.width + 1), bool)
-        result[:, -1] = self.reaches_following(site)
-        if pairing := self.sources.get(site) or self.references.get(site):
-            result[:, :-1] = ~pairing.unchanged()
-        return result
+    def take(self, rows: np.ndarray, shared: tuple[int, Past] | None = None) -> "BoundEdit":
+        """Narrow the edit to some prompts, and fetch the values that it needs for them.
 
-    def same_tokens(self, site: str) -> np.ndarray:
-        """[prompt, width + 1]: where a patch takes the base's own token at its own position."""
-        result = np.zeros((len(self.batch), self.batch.width + 1), bool)
-        if site in self.sources:
-            result[:, :-1] = self.sources[site].same_tokens()
-        return result
-
-    def take(self, rows: np.ndarray, shared: tuple[int, Past] | None = None) -> "Bound":
-        """This edit for some rows, with its values. For `shared`, see `recording.read`."""
+        `shared` is the past of the leading columns that the sources have in common with the
+        prompts.
+        """
+        batch, is_followed = self.batch.take(rows), bool(self.followed)
         if self.other is None:
             tables = {site: table.take(rows) for site, table in self.tables.items()}
         elif self.edit.kind == "patch":
-            tables = self._source_tables(self.other.take(rows), rows, shared)
+            tables = source_values.patch_tables(
+                self.network, self.region, self.sources, rows, batch, is_followed, shared
+            )
         else:
-            tables = self._mean_tables(self.other, rows)
+            if not self.tables:  # the means serve every chunk of prompts, so they are kept
+                self.tables = source_values.mean_tables(
+                    self.network, self.region, self.references, self.batch, is_followed
+                )
+            located = source_values.located(self.tables, self.batch) if is_followed else self.tables
+            tables = {site: table.take(rows) for site, table in located.items()}
         return replace(
             self,
-            batch=self.batch.take(rows),
+            batch=batch,
             region=self.region.take(rows),
             rows=self.rows[rows],
             tables=tables,
@@ -114,31 +110,22 @@ class Bound:
             other=None,
         )
 
-    def op(self, site: str, stage: int, slots: Slots, mask: Mask) -> Op:
-        """The edit at the given slots, within a `mask` such as `slot_mask` gives."""
-        batch, readings, mask = self.batch, mask, mask.astype(bool)
-        in_prompt = (slots.columns < batch.width).reshape(1, -1, *[1] * (mask.ndim - 2))
-        if not self.reaches_following(site):
-            mask = mask & in_prompt
-        if self.edit.kind == "apply":
-            reaches_following = bool(self.region.columns(site)[:, -1].any())
-            valid = batch.valid[:, slots.columns]
-            mask = mask & valid.reshape(valid.shape + (1,) * (mask.ndim - 2))
-            return Apply(site, mask, self.fns[site], int(in_prompt.sum()), reaches_following, valid)
-        operand, mask = _operand(self.tables[site], site, stage, slots, readings, mask)
-        if self.edit.kind == "add":
-            return Add(site, mask, operand)
-        if self.edit.kind == "scale":
-            return Scale(site, mask, operand)
-        if self.edit.kind == "noise":
-            return self._noise(site, stage, slots, mask, operand)
-        weight = None
-        if site in self.weights:
-            weight, mask = _operand(self.weights[site], site, stage, slots, readings, mask)
-        return Set(site, mask, operand, self.bases.get(site), weight)
+    def parts(self, site: str, stage: int, slots: Slots) -> Parts:
+        """Write the whole selection out at some slots."""
+        anchors = self.region.anchors(site) if self.depends_on_anchor(site) else [None]
+        return {anchor: slot_mask(self.region, site, stage, slots, anchor) for anchor in anchors}
+
+    def op(self, site: str, stage: int, slots: Slots, parts: Parts) -> Op:
+        """Make what a stage applies at some slots, within the given parts of the selection."""
+        ops = tuple(self._op(site, stage, slots, anchor, mask) for anchor, mask in parts.items())
+        return ops[0] if len(ops) == 1 else InParts.of(ops)
+
+    def ops(self, stage: int, slots: Slots) -> list[Op]:
+        edited = (site for site in self.sites if stage in self.region.stages[site])
+        return [self.op(site, stage, slots, self.parts(site, stage, slots)) for site in edited]
 
     def n_bytes(self, length: int) -> int:
-        """The values that a patch holds for one prompt of so many tokens."""
+        """Count the bytes that a patch holds for one prompt of so many tokens."""
         if self.edit.kind != "patch":
             return 0
         following = self.batch.columns - self.batch.width if self.followed else 0
@@ -149,17 +136,28 @@ class Bound:
             for site in self.sites
         )
 
-    def ops(self, stage: int, slots: Slots) -> list[Op]:
-        return [
-            self.op(
-                site,
-                stage,
-                slots,
-                slot_mask(self.region, site, stage, slots, self.needs_readings(site)),
-            )
-            for site in self.sites
-            if stage in self.region.stages[site]
-        ]
+    def _op(
+        self, site: str, stage: int, slots: Slots, anchor: PositionAnchor | None, mask: Mask
+    ) -> Op:
+        kind, has_keys = self.edit.kind, self.region.layout(site).has_keys
+        in_prompt = slots.columns < self.batch.width
+        if not self.reaches_following(site):
+            mask = mask & over_features(in_prompt[None], mask.ndim - 2)
+        if kind == "apply":
+            valid, function = self.batch.valid[:, slots.columns], self.functions[site, stage]
+            mask = mask & over_features(valid, mask.ndim - 2)
+            is_followed = bool(self.region.columns(site)[:, -1].any())
+            return Apply(site, mask, function, int(in_prompt.sum()), is_followed, valid)
+        row = 0 if anchor is None else all_anchors(self.batch).index(anchor)
+        operand, mask = _operand(self.tables[site], stage, slots, row, has_keys, mask)
+        if kind in ("add", "scale"):
+            return (Add if kind == "add" else Scale)(site, mask, operand)
+        if kind == "noise":
+            return self._noise(site, stage, slots, mask, operand)
+        weight = None
+        if site in self.weights:
+            weight, mask = _operand(self.weights[site], stage, slots, row, has_keys, mask)
+        return Set(site, mask, operand, self.bases.get(site), weight)
 
     def _noise(self, site: str, stage: int, slots: Slots, mask: Mask, std: Operand) -> Noise:
         def positions(columns: np.ndarray) -> np.ndarray:
@@ -167,72 +165,21 @@ class Bound:
             return self.batch.positions[:, np.minimum(columns, self.batch.columns - 1)].clip(0)
 
         stream = np.array([self.edit.seed, zlib.crc32(site.encode()), stage + 1], np.uint32)
-        keys = positions(slots.key_columns) if sites.has_keys(site) else None
+        keys = positions(slots.key_columns) if self.region.layout(site).has_keys else None
         rows = self.rows.astype(np.int32)
         return Noise(site, mask, std, stream, rows, positions(slots.columns), keys)
-
-    def _source_tables(
-        self, source: Batch, rows: np.ndarray, shared: tuple[int, Past] | None
-    ) -> dict[str, Table]:
-        columns, entries = {}, {}
-        for site, pairing in self.sources.items():
-            needed, met = pairing.packed(0 if shared is None else shared[0])
-            columns[site], entries[site] = needed[rows], met[:, rows]
-        following = FollowingTokens.for_sources(self.batch.take(rows)) if self.followed else None
-        run = partial(read, shared=shared)
-        return self._located(self._read_tables(run, source, columns, entries, following), following)
-
-    def _mean_tables(self, reference: Batch, rows: np.ndarray) -> dict[str, Table]:
-        following = FollowingTokens.for_references(self.batch) if self.followed else None
-        if not self.tables:  # the means serve every chunk of prompts, so they are kept
-            columns = {site: pairing.columns for site, pairing in self.references.items()}
-            entries = {site: pairing.entries for site, pairing in self.references.items()}
-            run = partial(read_all, average=True)
-            self.tables = self._read_tables(run, reference, columns, entries, following)
-        tables = self._located(self.tables, following)
-        return {site: table.take(rows) for site, table in tables.items()}
-
-    def _read_tables(
-        self,
-        run: Callable[..., Found],
-        other: Batch,
-        columns: dict[str, np.ndarray],
-        entries: dict[str, Meetings],
-        following: FollowingTokens | None,
-    ) -> dict[str, Table]:
-        """Run the source or reference prompts, and keep each site's values at its `columns`."""
-        requests = {s: Request(self.region.stages[s], _filled(columns[s])) for s in columns}
-        if following is not None:
-            other = following.after(other)
-            requests = {site: with_following(each, other) for site, each in requests.items()}
-        activations, tables = run(self.network, other, None, requests), {}
-        for site, request in requests.items():
-            values = {stage: activations[site, stage] for stage in request.stages}
-            for stage in request.stages:
-                if site == "scores":
-                    values[stage] = hide_unseen(self.network, other, request, stage, values[stage])
-                if following is not None:
-                    values[stage] = following.with_own_keys(site, values[stage])
-            tables[site] = Table(values, entries[site], other.width - self.batch.width)
-        return tables
-
-    @staticmethod
-    def _located(tables: dict[str, Table], following: FollowingTokens | None) -> dict[str, Table]:
-        if following is None:
-            return tables
-        return {site: following.locate_in(table) for site, table in tables.items()}
 
 
 @dataclass(frozen=True)
 class BoundEdits:
-    """Edits that apply in order."""
+    """Edits that apply in order. They are the `forward.Edits` of a pass."""
 
-    edits: Sequence[Bound]
+    edits: Sequence[BoundEdit]
     first_column: int
 
     @property
-    def whole(self) -> bool:
-        return any(bound.fns for bound in self.edits)
+    def needs_full_batch(self) -> bool:
+        return any(bound.functions for bound in self.edits)
 
     @property
     def sites(self) -> set[str]:
@@ -249,21 +196,20 @@ class BoundEdits:
 
 
 def bind_all(network: Network, codec: Codec, batch: Batch, edits: Sequence[Edit]) -> BoundEdits:
-    bound = [bind(network, codec, batch, edit) for edit in edits]
+    """Check edits that apply in order against a model and a batch, and resolve their values."""
+    bound = []
+    for edit in edits:
+        selected = select(network, batch, edit)
+        tokens = {site: selected.region.tokens_by_anchor(site) for site in selected.sites}
+        bound.append(resolve_values(selected, codec, [selected.region], tokens))
     return BoundEdits(bound, min((b.region.first_column() for b in bound), default=batch.width))
 
 
-def bind(network: Network, codec: Codec, batch: Batch, edit: Edit) -> Bound:
-    bound = select(network, batch, edit)
-    uses = {site: bound.region.uses(site) for site in bound.sites}
-    return supply(bound, codec, [bound.region], uses)
-
-
-def select(network: Network, batch: Batch, edit: Edit) -> Bound:
-    """The edit with its selection checked, and no values yet."""
+def select(network: Network, batch: Batch, edit: Edit) -> BoundEdit:
+    """Check an edit's selection. The result has no values yet."""
     region = Region(edit.where, network.spec, batch).require_any()
     edit = replace(edit, where=region.selection)
-    bound = Bound(network, edit, region, batch, np.arange(len(batch)))
+    bound = BoundEdit(network, edit, region, batch, np.arange(len(batch)))
     only_following = [site for site in bound.sites if not region.columns(site)[:, :-1].any()]
     by_name = [site for site in only_following if region.names_generated(site)]
     if edit.kind in ("patch", "mean") and by_name != only_following:
@@ -277,54 +223,45 @@ def select(network: Network, batch: Batch, edit: Edit) -> Bound:
     return bound
 
 
-def supply(
-    selected: Bound,
+def resolve_values(
+    selected: BoundEdit,
     codec: Codec,
     applied: Sequence[Region],
-    uses: Mapping[str, Uses],
+    tokens: Mapping[str, TokensByAnchor],
     prompt_only: bool = False,
-) -> Bound:
+) -> BoundEdit:
     """Work out where each edited token's new value comes from: a source, a mean or an array.
 
-    `applied` has the parts of the selection that are ever edited, and `uses` how they name their
-    tokens. With `prompt_only`, no token that follows the prompt is edited.
+    `applied` has the parts of the selection that are ever edited, and `tokens` how they name their
+    tokens at each site. With `prompt_only`, no token that follows the prompt is edited.
     """
-    network, edit, region, batch = selected.network, selected.edit, selected.region, selected.batch
-    edit = replace(edit, value=without_labels(edit.value, codec))
+    region, batch = selected.region, selected.batch
+    edit = replace(selected.edit, value=without_labels(selected.edit.value, codec))
     generated = {site for part in applied for site in part.sites if part.names_generated(site)}
     followed = {site for part in applied for site in part.sites if part.columns(site)[:, -1].any()}
     if prompt_only or batch.columns == batch.width:
         followed = set()
-    bound = Bound(network, edit, region, batch, selected.rows, frozenset(followed))
-    given = None if edit.given is None else edit.given.item
-    if edit.kind in ("patch", "mean") and given is not None:
-        if edit.kind == "patch" and is_traced(given) and steady.is_steady():
-            other = traced_ids.batch_of(codec, given, batch.bos)
-        else:
-            other = codec.beside(batch, given)
-        bound.other = sources.paired(batch, other) if edit.kind == "patch" else other
-        if followed:
-            answer_length = int(batch.positions[0].max() + 1 - batch.lengths[0])
-            codec.check_context(int(other.lengths.argmax()), other.width, answer_length)
+    bound = BoundEdit(selected.network, edit, region, batch, selected.rows, frozenset(followed))
+    if edit.kind in ("patch", "mean") and edit.given is not None:
+        bound.other = _other_prompts(bound, codec)
     for site in bound.sites:
         what = f"The values of {edit!r:.200}"
         whole_vectors = edit.kind == "patch" and edit.subspace is not None
-        parts = [part for part in applied if site in part.sites]
+        parts, by_anchor = [part for part in applied if site in part.sites], tokens[site]
         target = Target(
-            edit.kind, site, region, parts, uses[site], codec, what, whole_vectors, site in followed
+            edit.kind, site, region, parts, by_anchor, codec, what, whole_vectors, site in followed
         )
         if bound.other is not None:
-            sources.require_same_keys(batch, bound.other, target.keys, edit.kind == "mean")
-        if edit.kind == "apply":
-            bound.fns[site] = _function(given, network, batch, site)
-        elif bound.other is None:
-            bound.tables[site] = given_table(edit.value, target)
-        elif edit.kind == "patch":
-            pairing = sources.pair_with_source(codec, batch, bound.other, site, uses[site])
-            bound.sources[site] = pairing
+            pairing.require_same_keys(batch, bound.other, target.keys, edit.kind == "mean")
+            given = batch, bound.other, target.layout, by_anchor
+            if edit.kind == "patch":
+                bound.sources[site] = pairing.pair_with_source(codec, *given)
+            else:
+                bound.references[site] = pairing.pair_with_reference(*given)
+        elif edit.kind == "apply":
+            bound.functions |= _functions(bound, site)
         else:
-            averaged = sources.pair_with_reference(batch, bound.other, site, uses[site])
-            bound.references[site] = averaged
+            bound.tables[site] = given_table(edit.value, target)
         if edit.subspace is not None:
             bound.bases[site] = orthonormal(edit.subspace, region, site)
         if edit.weight is not None:
@@ -343,50 +280,61 @@ def no_values_for_following(edit: Edit) -> InputError:
         f"{edit!r:.200} selects the tokens that follow the prompt (generated ones, or an answer's "
         "later ones), but has values only for the prompt's own. To edit the prompt alone, select "
         "position='prompt'. To edit the rest too, add an edit at position='generated' with values "
-        "that have no position axis, such as a recording at position=-1. For an answer's tokens, "
-        "source or reference prompts do too."
+        "that have no position axis, such as a recording at position=-1. If they are an answer's "
+        "tokens, you can instead pass the source or reference prompts in place of a recording."
     )
 
 
-def slot_mask(region: Region, site: str, stage: int, slots: Slots, with_readings: bool) -> Mask:
-    """A region's mask [prompt, slot, *features], or its `first_readings` there."""
-    at_columns = region.first_readings if with_readings else region.mask
-    mask = at_columns(site, stage, slots.columns)
-    if sites.has_keys(site) and mask.shape[-1] > 1:
+def slot_mask(
+    region: Region, site: str, stage: int, slots: Slots, anchor: PositionAnchor | None
+) -> Mask:
+    """Write a region's mask out as [prompt, slot, *features], with the slots' keys if any."""
+    mask = region.mask(site, stage, slots.columns, anchor)
+    if region.layout(site).has_keys and mask.shape[-1] > 1:
         return mask[..., np.minimum(slots.key_columns, mask.shape[-1] - 1)]
     return mask
 
 
-def _filled(columns: np.ndarray) -> np.ndarray:
-    """Columns [prompt, entry] to read, with the blanks that keep a table's shape steady."""
-    return np.pad(columns, ((0, 0), (0, steady.filler(columns.shape[1]))), constant_values=-1)
+def _other_prompts(bound: BoundEdit, codec: Codec) -> Batch:
+    """Tokenize the source prompts of a patch, one for each prompt, or the references of a mean."""
+    assert bound.edit.given is not None
+    batch, given, is_patch = bound.batch, bound.edit.given.item, bound.edit.kind == "patch"
+    if is_patch and is_traced(given) and steady.is_steady():
+        other = traced_ids.batch_of(codec, given, batch.bos)
+    else:
+        other = codec.beside(batch, given)
+    if bound.followed:
+        answer_length = int(batch.positions[0].max() + 1 - batch.lengths[0])
+        codec.check_context(int(other.lengths.argmax()), other.width, answer_length)
+    return pairing.paired(batch, other) if is_patch else other
 
 
 def _operand(
-    table: Table, site: str, stage: int, slots: Slots, readings: Mask, mask: Mask
+    table: ValueTable, stage: int, slots: Slots, anchor_row: int, has_keys: bool, mask: Mask
 ) -> tuple[Operand, Mask]:
-    """A table's values for some slots, and `mask` without the keys that the table lacks."""
+    """Find each slot's entry of a table, and clear from `mask` the keys that the table lacks."""
     value, entries, keys = table.values[stage], None, None
     if table.entries is not None:
-        entries = _slot_entries(table.entries, slots, readings)
-    if sites.has_keys(site) and value.shape[-1] > 1:
+        by_column = table.entries[anchor_row % len(table.entries)]
+        entries = by_column[:, np.minimum(slots.columns, by_column.shape[1] - 1)]
+        entries = entries.clip(0).astype(np.int32)
+    if has_keys and value.shape[-1] > 1:
         keys = slots.key_columns + table.key_shift
         lacking = (keys < 0) | (keys >= value.shape[-1])
         mask, keys = mask & ~lacking, keys.clip(0, value.shape[-1] - 1)
     return Operand(value, entries, keys), mask
 
 
-def _slot_entries(met: Meetings, slots: Slots, readings: Mask) -> Mask:
-    """The table entry that each slot takes, or that each feature does if readings differ."""
-    entries = met[:, :, np.minimum(slots.columns, met.shape[2] - 1)].clip(0).astype(np.int32)
-    if len(entries) == 1:
-        return entries[0]
-    xp = jnp if is_traced(readings) else np
-    entries = np.expand_dims(entries, tuple(range(3, 1 + readings.ndim)))
-    return xp.take_along_axis(entries, xp.maximum(readings, 1)[None].astype(np.int32) - 1, 0)[0]
-
-
-def _function(fn: Any, network: Network, batch: Batch, site: str) -> UserFunction:
-    axes, size = full_axes(site)[1:], axis_sizes(network.spec, batch, site)
-    example = jax.ShapeDtypeStruct(tuple(size[axis] for axis in axes), network.dtype)
-    return UserFunction.of(fn, axes, axes, example)
+def _functions(bound: BoundEdit, site: str) -> dict[tuple[str, int], UserFunction]:
+    """Check the function of `apply` once for each shape that the site has in the edited layers."""
+    assert bound.edit.given is not None
+    batch, layout, by_shape = bound.batch, bound.region.layout(site), {}
+    for stage in bound.region.stages[site]:
+        if (declared := layout.by_stage[stage]).sizes not in by_shape:
+            shape = (len(batch), batch.width, *(size or batch.width for _, size in declared.sizes))
+            example = jax.ShapeDtypeStruct(shape, bound.network.dtype)
+            function = UserFunction.of(bound.edit.given.item, declared.axes, declared.axes, example)
+            by_shape[declared.sizes] = function
+            if bound.network.spec.wrapped is not None and not batch.is_of_one_length:
+                function.require_separate_prompts(example)
+    return {(site, s): by_shape[layout.by_stage[s].sizes] for s in bound.region.stages[site]}

@@ -1,4 +1,4 @@
-"""Rounding lengths up, so that few shapes are ever compiled."""
+"""Round lengths up to a few sizes, called buckets, so that few shapes are ever compiled."""
 
 import jax
 import numpy as np
@@ -17,19 +17,19 @@ def power_of_two(count: int) -> int:
 
 
 def coarse_bucket(slots: int, prompts: int) -> int:
-    """How many slots to compute: a power of two if that is cheap."""
+    """Round a number of slots up to a power of two if that is cheap, or else to a fine bucket."""
     coarse = max(power_of_two(slots), 8)
     return coarse if (coarse - slots) * prompts <= SPARE_TOKENS else fine_bucket(slots)
 
 
 def fine_bucket(slots: int) -> int:
-    """At most an eighth more."""
+    """Round a number of slots up by at most an eighth."""
     unit = max(power_of_two(slots) // 16, 1)
     return -(-slots // unit) * unit
 
 
 def length_group(length: int) -> int:
-    """The longest prompt that is run together with one of this length: 16, 24, 32, 48 and so on."""
+    """Round a prompt's length up to 16, 24, 32, 48 and so on. One group is run together."""
     unit = max(power_of_two(length) // 4, 1)
     return max(-(-length // unit) * unit, SHORTEST_GROUP)
 
@@ -40,7 +40,7 @@ def padding_columns(batch: Batch) -> int:
 
 
 def cropped(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """The leading corner of an array that was computed at a bucket's size."""
+    """Cut an array that was computed at a bucket's size down to `shape`."""
     if array.shape == shape:
         return array
     corner = tuple(map(slice, shape))

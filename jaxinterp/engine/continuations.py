@@ -1,4 +1,4 @@
-"""Generation as users ask for it: its options checked, its tokens as text, and its activations."""
+"""Generate for a user: check the options, decode the new tokens, and record their activations."""
 
 import math
 import warnings
@@ -8,24 +8,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxinterp.arrays import NamedArray
 from jaxinterp.engine import generation, recording
 from jaxinterp.engine.binding import bind_all, no_values_for_following
-from jaxinterp.engine.finished import Finished
-from jaxinterp.engine.regions import Region
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.arrays import NamedArray
 from jaxinterp.interventions.edits import Edit
 from jaxinterp.interventions.prompts import Batch, Prompts
 from jaxinterp.interventions.selections import Selection
 from jaxinterp.loading.tokens import Codec
 from jaxinterp.nn.network import Network
+from jaxinterp.resolve.finished import Finished
+from jaxinterp.resolve.regions import Region
 
 _USERS_CALL = 4  # the stack level of a warning from a function that `continue_prompts` calls
 
 
 @dataclass(frozen=True)
-class Options:
-    """Those of `Model.generate`."""
+class GenerationOptions:
+    """The arguments of `Model.generate` that say how tokens are chosen and when to stop."""
 
     max_tokens: int
     temperature: float = 0.0
@@ -66,10 +66,10 @@ def continue_prompts(
     end_ids: Collection[int],
     prompts: Prompts,
     edits: Sequence[Edit],
-    options: Options,
+    options: GenerationOptions,
     record: Selection | None = None,
 ) -> tuple[list[Continuation], dict[str, NamedArray]]:
-    """What follows each prompt, and by site the values of `record` on the finished texts."""
+    """Generate after each prompt, and read the selection `record` in the finished texts."""
     batch, stops, max_tokens = codec.batch(prompts), options.stops, options.max_tokens
     # The last token is only ever run to be recorded.
     following = max_tokens - 1 if record is None else max_tokens
@@ -93,14 +93,16 @@ def continue_prompts(
     how = generation.Decoding(
         max_tokens, float(options.temperature), int(options.seed), finished, cutoff
     )
-    found = generation.generate(network, extended.cut(batch.width + max_tokens - 1), bound, how)
-    kept = [tokens[:-1] if tokens[-1] in ends else tokens for tokens in found]
+    new_tokens = generation.generate(
+        network, extended.cut(batch.width + max_tokens - 1), bound, how
+    )
+    kept = [tokens[:-1] if tokens[-1] in ends else tokens for tokens in new_tokens]
     cut = codec.before_stop if isinstance(prompts.items[0], str) else codec.ids_before_stop
     continuations = [
         Continuation(
             cut(batch.ids(row), kept[row], stops),
-            cut_off=not finished(row, found[row]),
-            finite=found[row][-1] != generation.NO_TOKEN,
+            cut_off=not finished(row, new_tokens[row]),
+            finite=new_tokens[row][-1] != generation.NO_TOKEN,
         )
         for row in range(len(batch))
     ]
@@ -116,14 +118,14 @@ def continue_prompts(
 def _stages_to_record(
     network: Network, batch: Batch, where: Selection, max_tokens: int
 ) -> dict[str, list[int]]:
-    """By site. A bad or oversized selection is refused here, before anything is generated."""
+    """List each site's stages, and refuse a bad or oversized selection before generating."""
     longest = Finished.after(batch, [[0] * max_tokens] * len(batch))
     region = Region(where, network.spec, longest).require_any()
     recording.requests_for(network, region, average=False)
     return region.stages
 
 
-def _cutoff(options: Options, vocab: int) -> generation.Cutoff | None:
+def _cutoff(options: GenerationOptions, vocab: int) -> generation.Cutoff | None:
     top_k, top_p = min(options.top_k or vocab, vocab), options.top_p or 1
     if top_k == vocab and top_p == 1:
         return None

@@ -1,4 +1,4 @@
-"""Estimates of memory, from what a model's modules declare."""
+"""Estimate memory from what a model's modules declare, and set the budget that it must fit."""
 
 import math
 import re
@@ -9,14 +9,10 @@ import jax
 from jaxinterp.engine import devices
 from jaxinterp.engine.devices import host_bytes
 from jaxinterp.errors import InputError, size_text
-from jaxinterp.interventions import sites
-from jaxinterp.nn.attention import queries_at_once
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.outline import outline
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
-# A stage holds about this many arrays of each site's size at once.
-_TEMPORARIES = {"mlp_post": 3, "resid_pre": 4, "z": 6}
 
 
 def point_bytes(network: Network, points: Collection[str], keys: int = 0) -> int:
@@ -25,21 +21,19 @@ def point_bytes(network: Network, points: Collection[str], keys: int = 0) -> int
     return network.dtype.itemsize * sum(declared.entries(point, keys) for point in points)
 
 
+def stream_bytes(network: Network) -> int:
+    """What one token's residual stream takes."""
+    return network.dtype.itemsize * network.spec.width
+
+
 def past_bytes(network: Network) -> int:
-    """One token's keys and values in all layers."""
-    return network.spec.layers * point_bytes(network, ("k", "v"))
+    """What later tokens read of one token in all layers, such as its keys and values."""
+    return network.dtype.itemsize * outline(network.spec).past_entries
 
 
 def stage_bytes(network: Network, slots: int, keys: int, tapped: Collection[str] = ()) -> int:
     """The temporaries of one prompt in one stage, in which some sites are edited or recorded."""
-    per_slot = sum(count * point_bytes(network, [site]) for site, count in _TEMPORARIES.items())
-    if "head_out" in tapped:
-        per_slot += 2 * point_bytes(network, ["head_out"])
-    # A dictionary that is tapped holds its features before and after their activation and edits.
-    per_slot += 4 * point_bytes(network, outline(network.spec).attached.keys() & set(tapped))
-    queries = slots if any(map(sites.has_keys, tapped)) else queries_at_once(slots, keys)
-    # Three arrays of float32 scores: raw, masked and after the softmax.
-    return slots * per_slot + 12 * network.spec.heads * queries * keys
+    return outline(network.spec).stage_bytes(network.dtype.itemsize, slots, keys, tapped)
 
 
 def weight_bytes(network: Network) -> int:
@@ -53,7 +47,7 @@ def weight_bytes(network: Network) -> int:
 
 
 def budget(network: Network, memory: int | float | str | None = None) -> int:
-    """Bytes per device for activations. The default is the same on every host of a mesh."""
+    """Read `memory=` as bytes per device. The default is the same on every host of a mesh."""
     if memory is None:
         limit = devices.current().memory
         if limit is None:
@@ -69,6 +63,7 @@ def budget(network: Network, memory: int | float | str | None = None) -> int:
 
 
 def require_room(n_bytes: int, what: str, advice: str, *, on_device: bool) -> None:
+    """Refuse a result of so many bytes if the device or the host could not hold it."""
     limit = (devices.current().memory if on_device else None) or host_bytes()
     # Assembling a result briefly holds it twice.
     if 2 * n_bytes > limit:

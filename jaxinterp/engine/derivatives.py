@@ -1,40 +1,47 @@
-"""A metric's gradient at the sites of a selection, read as a recording is."""
+"""Compute `Model.grad`: keep a forward pass, reverse it, and read the gradients as a recording."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxinterp.arrays import NamedArray
 from jaxinterp.engine import costs, recording
-from jaxinterp.engine.backward import backward, spread
 from jaxinterp.engine.forward import INPUT, Pass
-from jaxinterp.engine.jobs import Need, open_job
-from jaxinterp.engine.measuring import Measurement
-from jaxinterp.engine.metric import metric_of, refuse_gradient
+from jaxinterp.engine.jobs import MemoryNeed, open_job
+from jaxinterp.engine.kept import KeptPass
+from jaxinterp.engine.measurement import Measurement
 from jaxinterp.engine.readout import VOCAB_BLOCK, Hidden
-from jaxinterp.engine.recording import Found, Request
-from jaxinterp.engine.regions import Region
-from jaxinterp.engine.scoring import Scorer
+from jaxinterp.engine.recording import Activations
+from jaxinterp.engine.scoring import Scorer, metric_of, refuse_gradient
 from jaxinterp.engine.steady import steady_shapes
 from jaxinterp.engine.step import Taps
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.arrays import NamedArray
+from jaxinterp.interventions.edits import NestedEdits
 from jaxinterp.interventions.prompts import Prompts
 from jaxinterp.interventions.selections import Selection
 from jaxinterp.loading.tokens import Codec
-from jaxinterp.nn.context import Context, Stream
-from jaxinterp.nn.dictionary import after_autoencoders
+from jaxinterp.metrics import MetricLike
+from jaxinterp.nn.context import Stream
+from jaxinterp.nn.dictionary import AFTER_AUTOENCODERS
 from jaxinterp.nn.network import Network
+from jaxinterp.nn.outline import outline
+from jaxinterp.resolve.regions import Region
+from jaxinterp.resolve.requests import Request
 
 
 def site_gradients(
-    network: Network, codec: Codec, prompts: Prompts, where: Selection, edits: Any, metric: Any
+    network: Network,
+    codec: Codec,
+    prompts: Prompts,
+    where: Selection,
+    edits: NestedEdits,
+    metric: MetricLike,
 ) -> dict[str, NamedArray]:
-    """By site, with the axes of a recording."""
+    """Compute a metric's gradient at a selection, by site and with a recording's axes."""
     with steady_shapes():
         measurement = Measurement.of(network, codec, prompts, edits, metric).steadied()
         scorer = measurement.scorer
@@ -47,7 +54,7 @@ def site_gradients(
             )
         region = Region(where, network.spec, scorer.batch.cut(scorer.batch.width)).require_any()
         seeds = None
-        if scorer.whole:
+        if scorer.needs_full_batch:
             # A user's metric sees all prompts, so a first pass collects their last hidden states.
             with open_job(network, "grad") as job:
                 seeds = _seeds(network, scorer, measurement.every_hidden(job), None)
@@ -57,52 +64,49 @@ def site_gradients(
 
 @dataclass(frozen=True)
 class _Gradients:
-    """A `recording.Reader`."""
+    """A `recording.Reader` that gives each site's gradient in place of its value."""
 
     measurement: Measurement
     seeds: Hidden | None  # the gradient at every prompt's last hidden states, if it is known
 
-    def need(self, requests: Mapping[str, Request], length: int) -> Need:
+    def need(self, requests: Mapping[str, Request], length: int) -> MemoryNeed:
         network, scorer = self.measurement.network, self.measurement.scorer
         each = recording.pass_need(network, scorer.batch, self.measurement.edits, requests, length)
         columns = length + scorer.batch.columns - scorer.batch.width
-        inputs = columns * (network.spec.layers + 1) * costs.point_bytes(network, ["resid_pre"])
+        inputs = columns * (network.spec.layers + 1) * costs.stream_bytes(network)
         # Reversing a stage keeps its forward values beside their gradients.
         working = max(2 * each.working, 12 * len(scorer.columns) * VOCAB_BLOCK)
         return replace(each, held=each.held + inputs, working=working)
 
-    def read(self, rows: np.ndarray, requests: Mapping[str, Request]) -> Found:
+    def read(self, rows: np.ndarray, requests: Mapping[str, Request]) -> Activations:
         network, scorer = self.measurement.network, self.measurement.scorer.take(rows)
         edits, last = self.measurement.edits.take(rows), network.spec.layers
         first = min(min(request.stages) for request in requests.values())
-        run = Pass.of(network, scorer.batch, edits, 0, last)
-        wanted = dict.fromkeys(range(first, last), (INPUT,)) | {last: (INPUT, "final_norm")}
-        kept = {(stage, point): value for stage, point, value in run.run(wanted)}
-        slots, final = run.slots, kept[last, "final_norm"]
-        view = slots.view(scorer.batch)
-        scored = np.maximum(scorer.columns - run.start, 0)
+        output = outline(network.spec).output_site
+        points = dict.fromkeys(range(first, last), (INPUT,)) | {last: (INPUT, output)}
+        kept = KeptPass(Pass.of(network, scorer.batch, edits, 0, last), points)
+        scored = np.maximum(scorer.columns - kept.start, 0)
         real = scorer.batch.valid[:, scorer.columns]
         if self.seeds is not None:
             seeds = self.seeds[rows]
         else:
             compares = self.measurement.compares
             unedited = self.measurement.hidden(rows, edited=False) if compares else None
-            seeds = _seeds(network, scorer, _at_scored(final, scored, real), unedited)
+            edited = _at_scored(kept.values[last][output], scored, real)
+            seeds = _seeds(network, scorer, edited, unedited)
 
-        def context_of(stage: int) -> Context:
-            own = [site for site, request in requests.items() if stage in request.stages]
-            noted = (*own, *map(after_autoencoders, own))
-            return Context(view, Taps(background=edits.ops(stage, slots), note=noted))
+        def taps_of(stage: int) -> Taps:
+            wanted = [site for site, request in requests.items() if stage in request.stages]
+            return Taps(note=(*wanted, *(site + AFTER_AUTOENCODERS for site in wanted)))
 
-        gradient = spread(jnp.where(real[:, None, :, None], seeds, 0), scored, final.shape[1])
-        steps = backward(network, first, gradient, lambda stage: kept[stage, INPUT], context_of)
-        found = (
-            (stage, site, slopes.get(after_autoencoders(site), slope).gradient)
-            for stage, slopes in steps
+        seeds = jnp.where(real[:, None, :, None], seeds, 0)
+        gradients = (
+            (stage, site, slopes.get(site + AFTER_AUTOENCODERS, slope).gradient)
+            for stage, slopes in kept.reversed(first, seeds, scored, kept.run.slots, taps_of)
             for site, slope in slopes.items()
             if site in requests
         )
-        return recording.requested(run, requests, found)
+        return recording.requested(kept.run, requests, gradients)
 
 
 def _seeds(network: Network, scorer: Scorer, edited: Hidden, unedited: Hidden | None) -> Hidden:

@@ -1,4 +1,4 @@
-"""The kind of device that work is planned for: this machine's, or one that is elsewhere."""
+"""Describe the device that work is planned for: this machine's, or in a dry run another."""
 
 import contextlib
 import contextvars

@@ -1,4 +1,8 @@
-"""A plain pass over a batch, which runs a prefix that many prompts share only once."""
+"""Run one forward pass over a batch, under some edits, and yield the values that are asked for.
+
+If many prompts start alike, each distinct start is run once, and the rest of the pass reads it as
+its `Past`, as generation reads a key/value cache.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,14 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinterp.engine import steady
+from jaxinterp.engine import steady, whole_passes
 from jaxinterp.engine.buckets import fine_bucket, padding_columns, power_of_two
 from jaxinterp.engine.ops import Op
 from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.step import Taps, compiled, recorded
 from jaxinterp.interventions.prompts import Batch
-from jaxinterp.nn.attention import KEYS_VALUES
-from jaxinterp.nn.context import Context, KeysValues
+from jaxinterp.nn.context import PAST_POINT, Context, LayerPast
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.outline import outline
 from jaxinterp.nn.transformer import forward
@@ -26,13 +29,13 @@ WORTH_SHARING_FLOPS = 2e10
 
 
 class Edits(Protocol):
-    """Edits made ready for the rows of one batch."""
+    """What a pass needs of its edits. `binding.BoundEdits` has it."""
 
     @property
     def first_column(self) -> int: ...
 
     @property
-    def whole(self) -> bool:
+    def needs_full_batch(self) -> bool:
         """Whether a user's function must see every prompt and position at once."""
 
     @property
@@ -48,10 +51,10 @@ class Edits(Protocol):
 
 @dataclass(frozen=True)
 class Past:
-    """Keys and values that an earlier pass computed."""
+    """What later tokens read of the columns that an earlier pass computed, such as their keys."""
 
     columns: range = range(0)  # of each key
-    layers: dict[int, KeysValues] = field(default_factory=dict)
+    layers: dict[int, LayerPast] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,8 @@ class Pass:
     def of(
         cls, network: Network, batch: Batch, edits: Edits | None, needed: int, last: int
     ) -> "Pass":
-        """The cheapest pass up to stage `last` that computes every column from `needed` on."""
-        if edits is not None and edits.whole:
+        """Plan the cheapest pass up to stage `last` that computes every column from `needed` on."""
+        if runs_all_columns(network, edits):
             return cls(network, batch, edits, 0, Past())
         skipped = padding_columns(batch)
         limit = needed if edits is None else min(needed, edits.first_column)
@@ -80,10 +83,10 @@ class Pass:
 
     @property
     def slots(self) -> Slots:
-        """Its columns in order, and then filler up to a bucket's size."""
+        """The columns to compute in order, and then filler up to a bucket's size."""
         count = self.batch.columns - self.start
         size = steady.bucket(count, len(self.batch)) if self.coarse else fine_bucket(count)
-        if self.edits is not None and self.edits.whole:
+        if runs_all_columns(self.network, self.edits):
             size = count
         return Slots.of([self.start], self.batch.columns, self.past.columns, size)
 
@@ -94,7 +97,7 @@ class Pass:
         return range(first, self.start + len(self.slots))
 
     def key_of(self, columns: np.ndarray) -> np.ndarray:
-        """Where each column is among its slots' keys. Below 0 if it was left out."""
+        """Find each column among the keys of the pass, or give less than 0 if it is left out."""
         in_past = (
             columns - self.past.columns.start if self.past.columns else np.full_like(columns, -1)
         )
@@ -115,31 +118,39 @@ class Pass:
             wanted = tuple(point for point in record.get(stage, ()) if point != INPUT)
             return Context(view, Taps(ops=ops, record=wanted), self.past.layers.get(stage))
 
-        stages = compiled(self.network, -1, max(record))
-        for stage, output, context in forward(stages, x, context_of):
+        if self.network.spec.wrapped is None:
+            steps = forward(compiled(self.network, -1, max(record)), x, context_of)
+        else:
+            steps = whole_passes.forward(self.network, self.batch, context_of)
+        for stage, output, context in steps:
             if INPUT in record.get(stage, ()):
                 yield stage, INPUT, x
             for point, value in recorded(context).items():
-                if point == KEYS_VALUES and context.past is not None:
+                if point == PAST_POINT and context.past is not None:
                     value = _joined(context.past, value, self.start - self.past.columns.start)
                 yield stage, point, value
             x = output
 
 
+def runs_all_columns(network: Network, edits: Edits | None) -> bool:
+    """Whether a pass can have no past: a user's function or module must see every position."""
+    return network.spec.wrapped is not None or (edits is not None and edits.needs_full_batch)
+
+
 def run_past(network: Network, batch: Batch, last: int) -> Past:
-    """The unedited keys and values of a batch, in the layers up to stage `last`."""
+    """Compute the unedited past of a batch, such as its keys and values, up to stage `last`."""
     layers = range(min(last + 1, network.spec.layers))
     if not layers:
         return Past()
     # Distinct prefixes may share one in turn: worked examples, then a first operand.
     run = Pass.of(network, batch, None, batch.columns, last)
-    found = run.run(dict.fromkeys(layers, (KEYS_VALUES,)))
-    return Past(run.key_columns, {stage: value for stage, _, value in found})
+    by_stage = run.run(dict.fromkeys(layers, (PAST_POINT,)))
+    return Past(run.key_columns, {stage: value for stage, _, value in by_stage})
 
 
 def shared_columns(network: Network, batch: Batch, first: int, limit: int) -> int:
-    """The column, from `first` to `limit`, up to which each distinct prefix is best run once."""
-    token_flops = outline(network.spec).layer_flops * network.spec.layers
+    """Find the column up to which it pays to run each distinct prefix only once."""
+    token_flops = outline(network.spec).layer_flops.sum()
     best, best_saving = first, WORTH_SHARING_FLOPS / token_flops
     group = np.zeros(len(batch), np.int64)
     for column in range(first, min(limit, batch.width - 1)):
@@ -154,7 +165,7 @@ def shared_columns(network: Network, batch: Batch, first: int, limit: int) -> in
 
 
 def distinct_prompts(prefix: Batch) -> tuple[Batch, np.ndarray]:
-    """Each different prompt once, repeated up to a power of two, and where each row has gone."""
+    """Keep each different prompt once, padded to a power of two, and say where each went."""
     marked = np.where(prefix.valid, prefix.tokens, -1)
     _, rows, inverse = np.unique(marked, axis=0, return_index=True, return_inverse=True)
     return prefix.take(np.resize(rows, power_of_two(len(rows)))), inverse.reshape(-1)
@@ -168,10 +179,10 @@ def _run_prefix(network: Network, prefix: Batch, last: int) -> Past:
 
 
 @jax.jit
-def take_rows(value: KeysValues, rows: jax.Array) -> KeysValues:
+def take_rows(value: LayerPast, rows: jax.Array) -> LayerPast:
     return jax.tree.map(lambda x: x[rows], value)
 
 
 @jax.jit(static_argnums=2)
-def _joined(past: KeysValues, own: KeysValues, count: int) -> KeysValues:
-    return jax.tree.map(lambda a, b: jnp.concatenate([a[:, :, :count], b], 2), past, own)
+def _joined(past: LayerPast, latest: LayerPast, count: int) -> LayerPast:
+    return jax.tree.map(lambda a, b: jnp.concatenate([a[:, :, :count], b], 2), past, latest)

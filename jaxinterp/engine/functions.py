@@ -1,4 +1,4 @@
-"""Users' functions as static arguments of jitted code."""
+"""Check a user's function, and make it a static argument of jitted code that is never stale."""
 
 import contextlib
 import hashlib
@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxinterp.arrays import is_named, named, spread
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.arrays import is_named, is_traced, named, spread
 
 _KEY = jax.dtypes.prng_key
 
@@ -69,8 +69,21 @@ class UserFunction:
     def __call__(self, x: jax.Array) -> jax.Array:
         if len(x) == self.prompts:
             return self._checked(x)
-        found = self._checked(x[: self.prompts])
-        return jnp.pad(found, [(0, len(x) - self.prompts), *[(0, 0)] * (found.ndim - 1)])
+        result = self._checked(x[: self.prompts])
+        return jnp.pad(result, [(0, len(x) - self.prompts), *[(0, 0)] * (result.ndim - 1)])
+
+    def require_separate_prompts(self, example: jax.ShapeDtypeStruct) -> None:
+        """Refuse a function whose result for one prompt depends on the others."""
+        x = np.random.default_rng(0).normal(size=example.shape).astype(example.dtype)
+        with jax.ensure_compile_time_eval():
+            for row in (0, len(x) - 1):
+                alone = x * np.expand_dims(np.arange(len(x)) == row, tuple(range(1, x.ndim)))
+                same = jnp.array_equal(self(x)[row], self(alone)[row], equal_nan=True)
+                if not is_traced(same) and not same:
+                    raise InputError(
+                        "This function of ji.apply mixes the prompts, and a wrapped module runs "
+                        "prompts of different lengths apart. Give it prompts of one length."
+                    )
 
     def _checked(self, x: jax.Array) -> jax.Array:
         what = f"The result of {getattr(self.fn, '__name__', 'your function')}"
@@ -91,8 +104,8 @@ class UserFunction:
         elif is_edit or not hasattr(result, "shape"):
             raise InputError(f"{what} is a {type(result).__name__}. Return a NamedArray.")
         fits = result.ndim == len(shape) and all(
-            found == size or (is_edit and found == 1)
-            for found, size in zip(result.shape, shape, strict=True)
+            length == size or (is_edit and length == 1)
+            for length, size in zip(result.shape, shape, strict=True)
         )
         if not fits:
             wanted = dict(zip(self.gives, shape, strict=True))

@@ -1,7 +1,7 @@
-"""Generation with a key/value cache, under edits."""
+"""Generate tokens under edits: read the prompts once, then add one token at a time to a cache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,19 +12,19 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxinterp.engine import costs
 from jaxinterp.engine.buckets import power_of_two
-from jaxinterp.engine.forward import Edits, Pass
-from jaxinterp.engine.jobs import Chunk, Need, open_job
+from jaxinterp.engine.forward import Edits, Pass, Past
+from jaxinterp.engine.jobs import Chunk, MemoryNeed, open_job
 from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.step import Taps, compiled, recorded
 from jaxinterp.interventions.prompts import Batch
-from jaxinterp.nn.attention import KEYS_VALUES
-from jaxinterp.nn.context import Context, KeysValues, Stream
+from jaxinterp.nn.context import PAST_POINT, Context, LayerPast, Stream
 from jaxinterp.nn.ends import Unembedding
 from jaxinterp.nn.network import Network, Packed
 from jaxinterp.nn.sharding import replicate
 from jaxinterp.nn.transformer import forward
+from jaxinterp.nn.wrapped import OUTPUT
 
-Cache = dict[int, KeysValues]
+Cache = dict[int, LayerPast]
 NO_TOKEN = -1  # stands where the logits were not finite, and must end its text
 
 
@@ -53,17 +53,18 @@ class _Sampling(NamedTuple):
 
 
 def generate(network: Network, batch: Batch, edits: Edits, how: Decoding) -> list[list[int]]:
-    """The tokens that follow each prompt. `batch` has empty columns for all but the last."""
+    """Generate the token ids after each prompt. `batch` has empty columns for all but one."""
 
     def work(chunk: Chunk) -> list[list[int]]:
-        decoder = _Decoder(network, batch.take(chunk.rows), edits.take(chunk.rows))
+        decoder_type = _Decoder if network.spec.wrapped is None else _Rerunner
+        decoder = decoder_type(network, batch.take(chunk.rows), edits.take(chunk.rows))
         return _generate(decoder, chunk, how)
 
     results: list[list[int]] = [[] for _ in range(len(batch))]
     needs = partial(need, network, new_tokens=how.max_tokens, edits=edits, cutoff=how.cutoff)
     with open_job(network, "generate") as job:
-        for chunk, found in job.map(batch.lengths, needs, work):
-            for row, tokens in zip(chunk.own, found, strict=True):
+        for chunk, replies in job.map(batch.lengths, needs, work):
+            for row, tokens in zip(chunk.real_rows, replies, strict=True):
                 results[row] = tokens
     return results
 
@@ -75,14 +76,14 @@ def need(
     new_tokens: int,
     edits: Edits | None = None,
     cutoff: Cutoff | None = None,
-) -> Need:
-    """A prompt's cache, and the temporaries of reading the prompt, which happens only once."""
+) -> MemoryNeed:
+    """Estimate a prompt's cache, and the temporaries of reading the prompt, which happens once."""
     cache = _capacity(length + new_tokens) * costs.past_bytes(network)
     reading = costs.stage_bytes(network, length, length, () if edits is None else edits.sites)
     choosing = (8 if cutoff is None else 24) * network.spec.vocab
     step = costs.stage_bytes(network, 1, length + new_tokens)
     held = cache + max(reading, choosing) + (0 if edits is None else edits.n_bytes(length))
-    return Need(held, step, together=edits is not None and edits.whole)
+    return MemoryNeed(held, step, together=edits is not None and edits.needs_full_batch)
 
 
 def _capacity(keys: int) -> int:
@@ -100,7 +101,7 @@ class _Decoder:
         first = reading.key_columns.start
         self.keys = range(first, first + _capacity(batch.columns - first))
         self.cache: Cache = {}
-        record = {**dict.fromkeys(range(layers), (KEYS_VALUES,)), layers: ("final_norm",)}
+        record = {**dict.fromkeys(range(layers), (PAST_POINT,)), layers: ("final_norm",)}
         for stage, _, value in reading.run(record):
             if stage < layers:
                 self.cache[stage] = _resized(value, len(self.keys))
@@ -113,19 +114,34 @@ class _Decoder:
         view = slots.view(self.batch)
 
         def context_of(stage: int) -> Context:
-            wanted = (KEYS_VALUES,) if stage in self.cache else ()
+            wanted = (PAST_POINT,) if stage in self.cache else ()
             taps = Taps(ops=self.edits.ops(stage, slots), record=wanted)
             return Context(view, taps, self.cache.get(stage))
 
         steps = list(forward(self.stages, jnp.asarray(np.asarray(tokens)[:, None]), context_of))
-        new = {stage: recorded(c)[KEYS_VALUES] for stage, _, c in steps if stage in self.cache}
+        new = {stage: recorded(c)[PAST_POINT] for stage, _, c in steps if stage in self.cache}
         self.hidden = steps[-1][1]
         self.cache = _written(self.cache, new, column - self.keys.start)
 
 
-def _generate(decoder: _Decoder, chunk: Chunk, how: Decoding) -> list[list[int]]:
+class _Rerunner:
+    """A `_Decoder` for a wrapped module, which has no cache: each token takes a whole pass."""
+
+    def __init__(self, network: Network, batch: Batch, edits: Edits) -> None:
+        self.network, self.edits = network, edits
+        self.batch = replace(batch, tokens=batch.tokens.copy())
+        self.advance(batch.tokens[:, batch.width - 1], batch.width - 1)
+
+    def advance(self, tokens: Int[ArrayLike, " prompt"], column: int) -> None:
+        self.batch.tokens[:, column] = tokens
+        run = Pass(self.network, self.batch.cut(column + 1), self.edits, 0, Past())
+        ((_, _, logits),) = run.run({self.network.spec.layers: (OUTPUT,)})
+        self.hidden = logits[:, -1:]
+
+
+def _generate(decoder: _Decoder | _Rerunner, chunk: Chunk, how: Decoding) -> list[list[int]]:
     unembedding = decoder.network.unembedding
-    results: list[list[int]] = [[] for _ in chunk.own]
+    results: list[list[int]] = [[] for _ in chunk.real_rows]
     running = list(range(chunk.real))
     for count in range(how.max_tokens):
         sampling = _Sampling(how.temperature, how.seed, chunk.rows, count, how.cutoff)
@@ -145,7 +161,7 @@ def _generate(decoder: _Decoder, chunk: Chunk, how: Decoding) -> list[list[int]]
 def _choose(
     unembedding: Packed[Unembedding], hidden: Stream, sampling: _Sampling | None
 ) -> tuple[Int[Array, " prompt"], Bool[Array, " prompt"]]:
-    """Each prompt's next token, and whether its logits were finite."""
+    """Choose each prompt's next token, and say whether its logits were finite."""
     logits = unembedding.unpack()(hidden[:, 0])
     finite = jnp.isfinite(logits).all(-1)
     if sampling is not None:
@@ -182,9 +198,11 @@ def _slot(x: Stream, slot: int) -> Stream:
 
 
 @partial(jax.jit, static_argnums=1)
-def _resized(value: KeysValues, keys: int) -> KeysValues:
-    padding = ((0, 0), (0, 0), (0, max(keys - value.keys.shape[2], 0)), (0, 0))
-    return jax.tree.map(lambda x: jnp.pad(x[:, :, :keys], padding), value)
+def _resized(value: LayerPast, keys: int) -> LayerPast:
+    def resized(x: Array) -> Array:
+        return jnp.pad(x[:, :, :keys], ((0, 0), (0, 0), (0, max(keys - x.shape[2], 0)), (0, 0)))
+
+    return jax.tree.map(resized, value)
 
 
 @partial(jax.jit, donate_argnums=0)

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from jaxinterp.engine import costs, devices
 from jaxinterp.engine.buckets import length_group
@@ -28,7 +29,7 @@ Report = Callable[[float], None]
 
 
 @dataclass(frozen=True)
-class Need:
+class MemoryNeed:
     """What one prompt takes on its device, in bytes."""
 
     held: int  # for as long as its chunk is worked on
@@ -45,21 +46,21 @@ class Need:
 class Chunk:
     """Some prompts to run at once."""
 
-    rows: np.ndarray  # their indices; from `real` on they repeat one, to fill out the shape
-    real: int
+    rows: Int[np.ndarray, " prompt"]  # their indices, with the last repeated to fill out the shape
+    real: int  # how many of the rows are no such repeats
     length: int  # no prompt of them has more tokens
     budget: int  # bytes per device
     n_bytes: int  # what it takes of that. Work that knows better says so here.
     report: Report  # takes the share of this chunk's work that is done
 
     @property
-    def own(self) -> np.ndarray:
+    def real_rows(self) -> np.ndarray:
         """The indices of its real prompts."""
         return self.rows[: self.real]
 
 
 class Job:
-    """Made by `open_job`, or directly for planning alone."""
+    """Splits prompts into chunks that fit a memory budget, and runs them. `open_job` makes one."""
 
     def __init__(self, budget: int, data_devices: int = 1, report: Report = lambda _: None) -> None:
         self.budget, self.data_devices = budget, data_devices
@@ -69,7 +70,7 @@ class Job:
         """How many of so many prompts each device gets."""
         return math.ceil(prompts / self.data_devices)
 
-    def chunk_size(self, prompts: int, need: Need) -> int:
+    def chunk_size(self, prompts: int, need: MemoryNeed) -> int:
         """The one size of the chunks that so many prompts are split into."""
         each = need.total
         if need.splits_slots and not devices.current().is_cpu:
@@ -81,23 +82,23 @@ class Job:
             return size
         return self.local(size) * self.data_devices
 
-    def chunks(self, lengths: np.ndarray, need: Callable[[int], Need]) -> Iterator[Chunk]:
+    def chunks(self, lengths: np.ndarray, need: Callable[[int], MemoryNeed]) -> Iterator[Chunk]:
         """The chunks that `map` would run, if memory never ran out."""
         return self._chunks(np.arange(len(lengths)), lengths, need)
 
     def map(
         self,
         lengths: np.ndarray,
-        need: Callable[[int], Need],
+        need: Callable[[int], MemoryNeed],
         work: Callable[[Chunk], Result],
         share: float = 1.0,
         among: np.ndarray | None = None,
     ) -> Iterator[tuple[Chunk, Result]]:
-        """Each chunk with the result of `work` on it. Chunks come in any order.
+        """Call `work` on each chunk, and yield the chunk with the result. Chunks come in any order.
 
         Args:
             lengths: Each prompt's number of tokens.
-            need: What a prompt of some length needs.
+            need: Gives the memory that a prompt of some length needs.
             work: May be cut short and called again with the same prompts in smaller chunks.
             share: How much of the progress bar this is.
             among: The only prompts to run.
@@ -115,40 +116,40 @@ class Job:
                 except (jax.errors.JaxRuntimeError, ValueError) as error:
                     self._shrink(error, chunk, need(chunk.length))
                     break
-                left[chunk.own], self._done = False, before + part
+                left[chunk.real_rows], self._done = False, before + part
                 self._report(self._done)
                 yield chunk, result
 
     def run(
         self,
         lengths: np.ndarray,
-        need: Callable[[int], Need],
+        need: Callable[[int], MemoryNeed],
         work: Callable[[Chunk], None],
         share: float = 1.0,
         among: np.ndarray | None = None,
     ) -> None:
-        """`map`, for work that keeps its own results."""
+        """Call `work` on each chunk, where `work` keeps its own results."""
         for _ in self.map(lengths, need, work, share, among):
             pass
 
     def gather(
         self,
         lengths: np.ndarray,
-        need: Callable[[int], Need],
+        need: Callable[[int], MemoryNeed],
         work: Callable[[Chunk], np.ndarray],
         share: float = 1.0,
     ) -> np.ndarray:
-        """`map`, with each chunk's array [prompt, ...] put into one for all prompts."""
+        """Call `work` on each chunk, and join its arrays [prompt, ...] into one for all prompts."""
         whole = None
         for chunk, part in self.map(lengths, need, work, share):
             if whole is None:
                 whole = np.empty((len(lengths), *part.shape[1:]), part.dtype)
-            whole[chunk.own] = part[: chunk.real]
+            whole[chunk.real_rows] = part[: chunk.real]
         assert whole is not None
         return whole
 
     def _chunks(
-        self, rows: np.ndarray, lengths: np.ndarray, need: Callable[[int], Need]
+        self, rows: np.ndarray, lengths: np.ndarray, need: Callable[[int], MemoryNeed]
     ) -> Iterator[Chunk]:
         """The longest prompts come first. Shorter ones fill up their last chunk."""
         distinct, inverse = np.unique(lengths[rows], return_inverse=True)
@@ -166,16 +167,16 @@ class Job:
             count, each = int((groups[first:] == length).sum()), need(length)
             size = self.chunk_size(count, each)
             for _ in range(math.ceil(count / size)):
-                own = rows[first : first + size]
-                padded = np.pad(own, (0, size - len(own)), "edge")
+                real_rows = rows[first : first + size]
+                padded = np.pad(real_rows, (0, size - len(real_rows)), "edge")
                 n_bytes = self.local(size) * each.total
-                yield Chunk(padded, len(own), length, self.budget, n_bytes, lambda _: None)
+                yield Chunk(padded, len(real_rows), length, self.budget, n_bytes, lambda _: None)
                 first += size
 
     def _report_within(self, before: float, part: float, done: float) -> None:
         self._report(before + part * done)
 
-    def _shrink(self, error: Exception, chunk: Chunk, need: Need) -> None:
+    def _shrink(self, error: Exception, chunk: Chunk, need: MemoryNeed) -> None:
         # A function that has run before raises a plain ValueError. One host cannot change its plan
         # alone: the others would wait for it for ever.
         if "RESOURCE_EXHAUSTED" not in str(error) or jax.process_count() > 1:
@@ -200,6 +201,7 @@ def open_job(
     memory: int | float | str | None = None,
     progress: bool | None = None,
 ) -> Iterator[Job]:
+    """Start a job with the budget `memory` and a progress bar that shows `name`."""
     budget = costs.budget(network, memory)
     with bar(name, progress) as report:
         yield Job(budget, axis_size(network.mesh, "data"), report)

@@ -1,10 +1,12 @@
-"""Edits as a stage takes them. The site and the kind of an op are static, and the rest is data.
+"""Apply edits inside a jitted stage. An op is one edit at one site and stage.
 
-Arrays broadcast against the site's value, which is [prompt, slot, *features].
+An op's site and type are static and the rest is data, so new indices or values compile nothing. Its
+arrays broadcast against the site's value, which is [prompt, slot, *features].
 """
 
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from operator import or_
 from typing import Self
 
 import jax
@@ -12,7 +14,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxinterp.engine.functions import UserFunction
-from jaxinterp.interventions import sites
 from jaxinterp.nn.context import AnyArray
 from jaxinterp.nn.network import STATIC
 from jaxinterp.nn.products import einsum, wide
@@ -33,15 +34,11 @@ class Operand:
 
     table: Float[AnyArray, "prompt entry *features"]
     # Left out, the table has one entry for all slots or one for each.
-    # It has the features' axes too if, say, two heads of one slot take different entries.
-    entries: Int[AnyArray, "prompt slot *features"] | None = None
+    entries: Int[AnyArray, "prompt slot"] | None = None
     keys: Int[AnyArray, " key"] | None = None  # likewise along key_position
 
     def gathered(self) -> Array:
         table = jnp.asarray(self.table)
-        if self.entries is not None and self.entries.ndim > 2:
-            table = table if self.keys is None else table[..., self.keys]
-            return jnp.take_along_axis(table, self.entries, 1)
         if self.entries is not None:
             table = table[jnp.arange(len(table))[:, None], self.entries]
         return table if self.keys is None else table[..., self.keys]
@@ -60,6 +57,8 @@ class Operand:
 
 @dataclass(frozen=True)
 class Op:
+    """Replaces a site's value by `edited(value)` inside a mask."""
+
     site: str = field(metadata=STATIC)
     mask: Bool[AnyArray, "prompt slot *features"] | None  # None for everywhere
 
@@ -74,9 +73,45 @@ class Op:
     def at_slots(self, slots: Kept) -> Self:
         return self if self.mask is None else replace(self, mask=_at_slots(self.mask, slots))
 
+    def at_neurons(self, neurons: Int[AnyArray, " slot"]) -> Self:
+        """The op for a value [prompt, slot] that holds one neuron of its own in each slot."""
+        raise NotImplementedError
+
+    def with_fields(self, **fields: Array) -> Self:
+        return replace(self, **fields)  # type: ignore[arg-type]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class InParts(Op):
+    """One edit whose tokens take their values in several ways. All parts read the same input."""
+
+    parts: tuple[Op, ...]
+
+    @classmethod
+    def of(cls, parts: tuple[Op, ...]) -> "InParts":
+        return cls(parts[0].site, reduce(or_, (part.mask for part in parts)), parts)
+
+    def edited(self, x: Array) -> Array:
+        new = x
+        for part in self.parts:
+            new = jnp.where(jnp.asarray(part.mask), part.edited(x), new)
+        return new
+
+    def at_slots(self, slots: Kept) -> "InParts":
+        return InParts.of(tuple(part.at_slots(slots) for part in self.parts))
+
+    def at_neurons(self, neurons: Int[AnyArray, " slot"]) -> "InParts":
+        return InParts.of(tuple(part.at_neurons(neurons) for part in self.parts))
+
+    def with_fields(self, **fields: Array) -> "InParts":
+        return InParts.of(tuple(part.with_fields(**fields) for part in self.parts))
+
 
 @dataclass(frozen=True)
 class Arithmetic(Op):
+    """An op that has values of its own to set, add or multiply by."""
+
     operand: Operand
 
     def at_slots(self, slots: Kept) -> Self:
@@ -89,6 +124,8 @@ class Arithmetic(Op):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Set(Arithmetic):
+    """The op of `patch`, `mean`, `zero` and `project_out`."""
+
     # Orthonormal directions. Only the part of the value within their span is replaced.
     basis: Float[Array, "direction feature"] | None = None
     weight: Operand | None = None  # the new value's share. Left out, it is all.
@@ -148,7 +185,8 @@ class Noise(Arithmetic):
         def token(row: AnyArray, position: AnyArray, keys: AnyArray | None) -> Array:
             if keys is None:
                 return draw((row, position), x.shape[2:])
-            return jax.vmap(lambda key: draw((row, position, key), x.shape[2:3]), out_axes=1)(keys)
+            by_key = jax.vmap(lambda key: draw((row, position, key), x.shape[2:-1]), out_axes=-1)
+            return by_key(keys)
 
         prompt = jax.vmap(token, (None, 0, None))
         draws = jax.vmap(prompt)(self.rows, self.positions, self.key_positions)
@@ -173,7 +211,7 @@ class Apply(Op):
         x = jnp.where(jnp.expand_dims(self.valid, range(2, x.ndim)), x, 0)
         new = x
         if width:
-            keys = slice(width if sites.has_keys(self.site) else None)
+            keys = slice(width if "key_position" in self.fn.takes else None)
             new = new.at[:, :width, ..., keys].set(self.fn(x[:, :width, ..., keys]))
         if self.reaches_following and x.shape[1] > width:
             each = jax.vmap(self.fn, 1, 1)(x[:, width:, None])
@@ -186,7 +224,7 @@ class Apply(Op):
 class OneNeuron:
     """An op on `mlp_post` that changes one neuron in each slot. Its mask is [prompt, slot]."""
 
-    op: Arithmetic
+    op: Op
     neurons: Int[AnyArray, " slot"]
 
     def amounts(self, old: Float[Array, "prompt slot"]) -> Float[Array, "prompt slot"]:

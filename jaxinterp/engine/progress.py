@@ -1,4 +1,4 @@
-"""A progress bar with the time left."""
+"""Show a progress bar with the time left."""
 
 import contextlib
 import contextvars

@@ -1,4 +1,8 @@
-"""From final hidden states to a metric's raw numbers, unembedding no more than it needs."""
+"""Turn final hidden states into a metric's raw numbers, unembedding no more than it needs.
+
+A logit difference reads two rows of the unembedding. A log-probability goes through the vocabulary
+in blocks, so that all of its logits are never held at once.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,11 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxinterp.engine.functions import UserFunction
 from jaxinterp.nn.context import AnyArray
-from jaxinterp.nn.ends import Anchor, Span, Unembedding
+from jaxinterp.nn.ends import Tokens, UneditedLogits, Unembedding, VocabRange
 from jaxinterp.nn.network import STATIC, Packed
 from jaxinterp.nn.rank_one import RankOne
 from jaxinterp.nn.sharding import replicate
@@ -30,11 +34,11 @@ class _Vocabulary:
     """Logits for the built-in metrics, all of which ignore a constant added to every logit."""
 
     unembedding: Unembedding
-    anchor: Anchor | None
+    before: UneditedLogits | None
 
-    def logits(self, x: Hidden | RankOne, tokens: Any) -> Logits:
+    def logits(self, x: Hidden | RankOne, tokens: Tokens) -> Logits:
         less = self.unembedding.typical_row()
-        return self.unembedding(x, tokens, less=less, anchor=self.anchor)
+        return self.unembedding(x, tokens, less=less, unedited=self.before)
 
     def by_block(
         self, x: Hidden | RankOne, summarize: Callable[[Logits, Array, Bool[Array, " token"]], Any]
@@ -48,14 +52,14 @@ class _Vocabulary:
 
         @jax.checkpoint
         def one(first: Array) -> Any:
-            span = Span(jnp.minimum(first, vocab - size), size)
+            span = VocabRange(jnp.minimum(first, vocab - size), size)
             tokens = span.first + jnp.arange(size)
             return summarize(self.logits(x, span), tokens, tokens >= first)
 
         return jax.lax.map(one, jnp.arange(0, vocab, size))
 
     def log_sum(self, x: Hidden | RankOne) -> Float[Array, "prompt cell scored"]:
-        if self.anchor is None:
+        if self.before is None:
             return self.any_log_sum(x)
         return jax.lax.platform_dependent(x, tpu=self.nearby_log_sum, default=self.any_log_sum)
 
@@ -69,8 +73,8 @@ class _Vocabulary:
         A TPU then sums as it multiplies, and never stores a logit. On a GPU the test at the end
         would make the host wait.
         """
-        assert self.anchor is not None
-        top = self.anchor.largest
+        assert self.before is not None
+        top = self.before.largest
 
         def summarize(logits: Logits, _: Array, fresh: Array) -> Array:
             return jnp.where(fresh, jnp.exp(logits - top[..., None]), 0).sum(-1)
@@ -83,9 +87,17 @@ class _Vocabulary:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Readout:
+    """The jitted half of a metric. `Scorer.finish` makes the metric of its numbers.
+
+    Attributes:
+        kind: The built-in metric whose arithmetic it uses, or "function" for the user's `fn`.
+        targets: The answers' token ids at each scored column. `kl` and functions have none.
+        weights: The weight of each target, which is 0 where an answer has no token.
+    """
+
     kind: str = field(metadata=STATIC)
-    targets: Any = None  # [prompt, scored, answer]: token ids
-    weights: Any = None  # [prompt, scored, answer]: 0 where there is no token
+    targets: Int[AnyArray, "prompt scored answer"] = None  # type: ignore[assignment]
+    weights: Float[AnyArray, "prompt scored answer"] = None  # type: ignore[assignment]
     fn: UserFunction | None = field(default=None, metadata=STATIC)
 
     def __call__(
@@ -94,16 +106,16 @@ class Readout:
         hidden: Hidden,
         unedited: Hidden,
         *,
-        anchor: Anchor | None = None,
+        before: UneditedLogits | None = None,
         rank_one: RankOne | None = None,
     ) -> Numbers:
-        """`rank_one` is `hidden` again, in a form that is cheaper still to unembed."""
+        """Compute the numbers. `rank_one` is `hidden` in a form that is cheaper to unembed."""
         if self.fn is not None:
             return self._of_function(self.fn, unembedding, hidden)
         if self.kind == "logit_diff":
-            return unembedding.difference(hidden, self.targets).sum(2)
+            return unembedding.difference(hidden, jnp.asarray(self.targets)).sum(2)
         # The answers' logits take the same form as the others, so that their rounding cancels.
-        vocabulary = _Vocabulary(unembedding, anchor if rank_one is None else None)
+        vocabulary = _Vocabulary(unembedding, before if rank_one is None else None)
         if self.kind == "kl":
             return _kl(vocabulary, hidden, unedited)
         targets, weights = self.targets[:, None], self.weights[:, None]
@@ -112,7 +124,7 @@ class Readout:
             best = jnp.take_along_axis(token, top.argmax(0)[None], 0)[0]
             right = ((best[..., None] == targets) | (weights == 0)).all(2)
             return jnp.where(jnp.isfinite(top.max((0, 3)))[..., None], right, jnp.nan)
-        logits = vocabulary.logits(hidden, self.targets)
+        logits = vocabulary.logits(hidden, jnp.asarray(self.targets))
         if self.kind == "log_prob":
             values = logits - vocabulary.log_sum(rank_one or hidden)[..., None]
         else:
@@ -158,10 +170,10 @@ def read_out_with_gradient(
 
 
 @jax.jit
-def anchor_at(unembedding: Packed[Unembedding], unedited: Hidden) -> Anchor:
+def unedited_logits(unembedding: Packed[Unembedding], unedited: Hidden) -> UneditedLogits:
     """What the built-in metrics need of the unedited run to take the difference form."""
     module = unembedding.unpack()
-    return module.anchor(unedited, module.typical_row())
+    return module.unedited_logits(unedited, module.typical_row())
 
 
 def _block_log_sum(logits: Logits, fresh: Array) -> Array:

@@ -1,17 +1,26 @@
-"""A metric checked against a batch: the tokens to teacher-force, and the columns to score."""
+"""Score a run by a metric.
 
+`bind_metric` checks a metric against a batch, which gives a `Scorer`: the tokens to teacher-force
+and the columns to score. The functions after it take a run's last hidden states to the metric:
+traced, on the host, or with its gradient. There `unedited` is None if there is no edit, or if the
+metric does not compare the two runs.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from functools import partial
+from typing import NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from jaxinterp.engine import costs, steady, traced_ids
-from jaxinterp.engine.boxes import is_traced
 from jaxinterp.engine.functions import UserFunction
-from jaxinterp.engine.readout import Readout
+from jaxinterp.engine.readout import AnyHidden, Hidden, Readout, read_out, read_out_with_gradient
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.arrays import is_traced
 from jaxinterp.interventions.prompts import Batch, Prompts
 from jaxinterp.loading.tokens import Codec
 from jaxinterp.metrics import Metric
@@ -19,18 +28,21 @@ from jaxinterp.nn.network import Network
 from jaxinterp.nn.products import wide
 
 Values = TypeVar("Values", np.ndarray, jax.Array)
+ByPrompt = Float[np.ndarray, " prompt"]
 
 
 @dataclass(frozen=True)
 class Scorer:
+    """A metric that has been checked against a batch: which tokens to run, and where to read."""
+
     name: str
     batch: Batch  # the prompts, followed by all but the last token of each answer
-    columns: np.ndarray  # [scored], increasing
+    columns: Int[np.ndarray, " scored"]  # where the metric reads the logits, in increasing order
     readout: Readout
     slope: tuple[float, ...] = (1.0,)  # of the metric in each of the readout's numbers
 
     @property
-    def whole(self) -> bool:
+    def needs_full_batch(self) -> bool:
         """A user's function may hold data for each prompt, so it must see them all at once."""
         return self.readout.fn is not None
 
@@ -41,7 +53,7 @@ class Scorer:
     @property
     def is_relative(self) -> bool:
         """Whether `finish` needs the unedited numbers. A user's function may have the same name."""
-        return not self.whole and self.name == "indirect_effect"
+        return not self.needs_full_batch and self.name == "indirect_effect"
 
     @property
     def compares(self) -> bool:
@@ -57,7 +69,7 @@ class Scorer:
         return replace(self, batch=self.batch.take(rows), readout=readout)
 
     def finish(self, raw: Values, unedited: Values) -> Values:
-        """The metric, from the readout's numbers [..., answer] with and without the edit."""
+        """Compute the metric from the readout's numbers [..., answer], edited and unedited."""
         xp = np if isinstance(raw, np.ndarray) else jnp
         raw = raw.astype(np.float64 if xp is np else wide(raw.dtype))
         with np.errstate(over="ignore", invalid="ignore"):
@@ -75,6 +87,7 @@ class Scorer:
 def bind_metric(
     network: Network, codec: Codec, prompts: Prompts, batch: Batch, metric: Metric
 ) -> Scorer:
+    """Tokenize a metric's answers, and add to the batch the tokens that must be teacher-forced."""
     last, every = np.array([batch.width - 1]), np.arange(batch.width)
     if metric.fn is not None:
         takes = (
@@ -135,3 +148,83 @@ def _answer_scorer(name: str, batch: Batch, answers: list[list[list[int]]]) -> S
     if name == "logit_diff" and len(columns) > 1:
         return Scorer(name, batch, columns, Readout("log_prob", targets, weights), (1.0, -1.0))
     return Scorer(name, batch, columns, Readout(name, targets, weights))
+
+
+def metric_of(
+    network: Network, scorer: Scorer, edited: AnyHidden, unedited: AnyHidden | None
+) -> Float[Array, " prompt"]:
+    """Compute the metric from the last hidden states, by steps that JAX can all trace."""
+
+    def numbers(hidden: AnyHidden, other: AnyHidden) -> Array:
+        return read_out(network.unembedding, scorer.readout, hidden, other)[:, 0]
+
+    if not scorer.has_gradient:
+        edited = _without_gradient(scorer.name, edited)
+    return _finished(scorer, numbers, edited, unedited)
+
+
+def metric_on_host(
+    network: Network, scorer: Scorer, edited: AnyHidden, unedited: AnyHidden | None
+) -> ByPrompt:
+    """Compute the metric from the last hidden states, and finish it in float64."""
+    return _finished(scorer, partial(numbers_on_host, network, scorer), edited, unedited)
+
+
+def metric_with_gradient(
+    network: Network,
+    scorer: Scorer,
+    edited: AnyHidden,
+    unedited: AnyHidden | None,
+    weights: ByPrompt | None = None,
+) -> tuple[ByPrompt, Hidden]:
+    """Compute the metric, and the gradient at `edited` of its sum or weighted sum."""
+    slopes, before = np.array(scorer.slope), None
+    if scorer.is_relative and unedited is not None:
+        before = numbers_on_host(network, scorer, unedited, unedited)
+        slopes = scorer.slopes(numbers_on_host(network, scorer, edited, unedited), before)
+    if weights is not None:
+        slopes = (weights[:, None] * slopes).astype(np.float32)
+    numbers, gradient = read_out_with_gradient(
+        network.unembedding,
+        scorer.readout,
+        edited,
+        edited if unedited is None else unedited,
+        slopes,
+    )
+    raw = np.asarray(numbers)[:, 0]
+    return scorer.finish(raw, raw if before is None else before), gradient
+
+
+def numbers_on_host(
+    network: Network, scorer: Scorer, hidden: AnyHidden, unedited: AnyHidden
+) -> Float[np.ndarray, "prompt answer"]:
+    """The readout's numbers, which `Scorer.finish` takes."""
+    return np.asarray(read_out(network.unembedding, scorer.readout, hidden, unedited))[:, 0]
+
+
+def _finished(
+    scorer: Scorer,
+    numbers: Callable[[AnyHidden, AnyHidden], Values],
+    edited: AnyHidden,
+    unedited: AnyHidden | None,
+) -> Values:
+    raw = numbers(edited, edited if unedited is None else unedited)
+    if scorer.is_relative and unedited is not None:
+        return scorer.finish(raw, numbers(unedited, unedited))
+    return scorer.finish(raw, raw)
+
+
+def refuse_gradient(name: str) -> NoReturn:
+    raise InputError(
+        f"{name} is a step function of the logits, so it has no gradient. Differentiate log_prob "
+        f"or logit_diff, and take {name} outside jax.grad."
+    )
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _without_gradient(name: str, hidden: AnyHidden) -> AnyHidden:
+    """JAX's own gradient would be 0, and a training loop would quietly learn nothing."""
+    return hidden
+
+
+_without_gradient.defjvp(lambda name, *_: refuse_gradient(name))

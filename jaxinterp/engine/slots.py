@@ -1,12 +1,13 @@
-"""Which columns a pass computes, and which earlier ones it takes from another pass."""
+"""Lay out the tokens that a pass computes, and say which earlier tokens each of them may read."""
 
 from dataclasses import dataclass
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from jaxinterp.interventions.prompts import Batch
-from jaxinterp.nn.context import PAST, Places, View
+from jaxinterp.nn.context import PAST, Places, Visibility
 
 FILLER = -1  # the run of a slot that only fills out a shape
 
@@ -19,14 +20,14 @@ class Slots:
     their lengths, fold into the position axis of one ordinary pass and share one past.
     """
 
-    columns: np.ndarray  # [slot]
-    run: np.ndarray  # [slot]
-    start: np.ndarray  # [slot]: the first column of the slot's run
+    columns: Int[np.ndarray, " slot"]  # the column of the batch that each slot computes
+    run: Int[np.ndarray, " slot"]  # the number of the slot's run, or FILLER
+    start: Int[np.ndarray, " slot"]  # the first column of the slot's run
     past: range  # the column of each key that comes from an earlier pass
 
     @classmethod
     def of(cls, starts: np.ndarray | list[int], stop: int, past: range, size: int = 0) -> "Slots":
-        """A run from each start up to `stop`, filled out to `size` slots."""
+        """Make one run from each start up to `stop`, and add filler up to `size` slots."""
         starts = np.asarray(starts)
         run = np.repeat(np.arange(len(starts)), stop - starts)
         columns = np.concatenate([np.arange(start, stop) for start in starts])
@@ -48,12 +49,13 @@ class Slots:
     def key_columns(self) -> np.ndarray:
         return np.concatenate([np.array(self.past, np.int32), self.columns])
 
-    def view(self, batch: Batch) -> View:
+    def view(self, batch: Batch) -> Visibility:
+        """Work out where the slots and their keys stand, from which a mixer knows who sees whom."""
         columns, in_past = self.key_columns, (len(self.past), 0)
         # A past may reach beyond this batch. What lies there is never seen.
         inside = np.minimum(columns, batch.columns - 1)
         run, start = np.pad(self.run, in_past, constant_values=PAST), np.pad(self.start, in_past)
         fields = batch.positions[:, inside], columns, batch.branch[inside], run, start
         keys = Places(*(field.astype(np.int32) for field in fields))
-        own = Places(*(field[..., len(self.past) :] for field in keys))
-        return jax.device_put(View(own, keys))
+        queries = Places(*(field[..., len(self.past) :] for field in keys))
+        return jax.device_put(Visibility(queries, keys))

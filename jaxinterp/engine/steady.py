@@ -1,4 +1,4 @@
-"""Passes for a training loop, whose shapes must not depend on what a minibatch's prompts say.
+"""Keep shapes steady in a training loop, where they must not depend on what a minibatch says.
 
 An ordinary pass is cut to fit its prompts: it runs a shared prefix apart, and adds little filler.
 Each such cut is a shape of its own to compile, which pays once but not at every step.

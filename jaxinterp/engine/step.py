@@ -1,14 +1,21 @@
-"""One jitted stage of a pass, and the tap that edits and records inside it."""
+"""Run one stage as one jitted call, with the `Taps` that edit and record inside it.
 
+The stage's module passes each site's value to the taps. They apply their ops, note what is to be
+recorded, and may swap in a value of the unedited run so that the work before it is skipped.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import Array, Float, Int
 
 from jaxinterp.engine.ops import Add, Kept, OneNeuron, Op, Operand, Set
+from jaxinterp.nn import shortcuts
 from jaxinterp.nn.block import Block
 from jaxinterp.nn.context import AnyArray, Context
+from jaxinterp.nn.dictionary import AFTER_AUTOENCODERS
 from jaxinterp.nn.network import STATIC, Network, Packed
 from jaxinterp.nn.rank_one import RankOne
 from jaxinterp.nn.sharding import split_work
@@ -33,8 +40,8 @@ class Taps(Tap):
     ops: tuple[Op, ...] = ()
     record: tuple[str, ...] = field(default=(), metadata=STATIC)
 
-    anchors: ByPoint = field(default_factory=dict)  # of the unedited run, for the difference form
-    columns: Int[AnyArray, " slot"] | None = None  # where each slot is in `known` and `anchors`
+    unedited_values: ByPoint = field(default_factory=dict)  # for the difference form
+    columns: Int[AnyArray, " slot"] | None = None  # of each slot, in those and in `known`
     one_neuron: OneNeuron | None = None  # needs `known` to hold the block's points for it
     rank_one: RankOne | None = None  # the stage's input again, in a form that is cheaper to project
     recorded: dict[str, Any] = field(default_factory=dict)  # filled in as the stage runs
@@ -45,10 +52,6 @@ class Taps(Tap):
     def edits(self, point: str) -> bool:
         return any(op.site == point for op in (*self.background, *self.ops))
 
-    def revise(self, point: str, value: Array) -> None:
-        if point in self.record:
-            self.recorded[point] = value
-
     def __call__(self, point: str, value: Any) -> Any:
         value = _applied(self.background, point, value)
         if point in self.note:
@@ -56,14 +59,14 @@ class Taps(Tap):
         if point in self.known:
             value = self.known[point][:, self.columns]
         value = _applied(self.ops, point, value)
-        if point in self.record:
-            self.recorded[point] = value
+        if (site := point.removesuffix(AFTER_AUTOENCODERS)) in self.record:
+            self.recorded[site] = value
         return value
 
     def unedited(self, point: str) -> Array | None:
-        if point not in self.anchors:
+        if point not in self.unedited_values:
             return None
-        kept = self.anchors[point]
+        kept = self.unedited_values[point]
         # A single column is broadcast over the slots, which costs a device nothing.
         return kept if kept.shape[1] == 1 else kept[:, self.columns]
 
@@ -74,6 +77,19 @@ class Taps(Tap):
             ops=tuple(op.at_slots(slots) for op in self.ops),
             columns=None if self.columns is None else self.columns[slots],
         )
+
+
+class Slope(NamedTuple):
+    """A site's value after the background, and the gradient with respect to it."""
+
+    value: Float[Array, "prompt slot *features"]
+    gradient: Float[Array, "prompt slot *features"]
+
+
+def with_probes(taps: Taps, zeros: Mapping[str, Array]) -> Taps:
+    """Add a zero at each of some sites. The gradient with respect to that zero is the site's."""
+    probes = tuple(Add(site, None, Operand(zero)) for site, zero in zeros.items())
+    return replace(taps, ops=probes + taps.ops)
 
 
 def _applied(ops: tuple[Op, ...], point: str, value: Any) -> Any:
@@ -90,28 +106,29 @@ class Compiled:
     packed: Packed[Any]
 
     def __call__(self, x: Array, context: Context) -> Array:
-        x, found = compiled_stage(self.packed, x, context)
-        recorded(context).update(found)
+        x, values = compiled_stage(self.packed, x, context)
+        recorded(context).update(values)
         return x
 
 
 def compiled(network: Network, first: int, last: int) -> dict[int, Compiled]:
-    """The stages from `first` to `last`, for `nn.transformer.forward`."""
+    """Give the jitted stages from `first` to `last`, for `nn.transformer.forward`."""
     return {number: Compiled(network.stage(number)) for number in range(first, last + 1)}
 
 
 def recorded(context: Context) -> dict[str, Any]:
+    """Give what a stage's taps have recorded, by point."""
     assert isinstance(context.tap, Taps)
     return context.tap.recorded
 
 
 def run_stage(packed: Packed[Any], x: Array, context: Context) -> tuple[Array, dict[str, Any]]:
-    """A stage's output, and what its taps recorded."""
+    """Build a stage's module and call it. Gives its output, and what its taps recorded."""
     module, taps = packed.unpack(), context.tap
     assert isinstance(taps, Taps)
     taps = replace(taps, recorded={})
     if taps.rank_one is not None:
-        products = module.products_of_rank_one(taps.rank_one)
+        products = shortcuts.products_of_rank_one(module, taps.rank_one)
         given = tuple(Set(point, None, Operand(value)) for point, value in products.items())
         taps = replace(taps, ops=given + taps.ops)
     if taps.one_neuron is not None:
@@ -124,14 +141,13 @@ compiled_stage = jax.jit(run_stage)
 
 
 def _with_neuron_added(block: Block, taps: Taps, edit: OneNeuron, keep: Kept | None) -> Taps:
-    """Each slot's one changed neuron or feature, as one row of the matrix that decodes it."""
+    """Add each slot's one changed neuron or feature, as one row of its output matrix."""
     amounts = edit.amounts(taps.known[edit.op.site][:, taps.columns, edit.neurons])
-    if (coder := block.coder(edit.op.site)) is None:
-        point, vectors = block.mlp.down.point, block.mlp.vectors(edit.neurons)
-    else:
-        point, vectors = coder.coding.writes, coder.vectors(edit.neurons)
+    point = shortcuts.unit_output_point(block, edit.op.site)
+    assert point is not None
+    if (coder := block.coder(edit.op.site)) is not None:
         amounts = amounts * taps.known[coder.coding.scale_point][:, taps.columns, 0]
-    vectors = vectors.astype(amounts.dtype)
+    vectors = shortcuts.unit_output_vectors(block, edit.op.site, edit.neurons).astype(amounts.dtype)
     kept = slice(None) if keep is None else keep
     taps.recorded[NEURON_CHANGE] = amounts[:, kept], vectors[kept]
     change = amounts[:, :, None] * vectors

@@ -1,4 +1,4 @@
-"""Any number of texts, from a list or an iterator, as batches of bounded size."""
+"""Tokenize any number of texts, from a list or an iterator, into batches of bounded size."""
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from jaxinterp.arrays import is_named
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.arrays import is_named
 from jaxinterp.interventions.prompts import Batch, Prompts, as_prompts
 from jaxinterp.loading.tokens import CUT_TOKENS, Codec
 
@@ -26,7 +26,10 @@ class Part:
 
 
 def parts(codec: Codec, texts: Any, truncate: bool | int, bos: bool | None) -> Iterator[Part]:
-    """`truncate` is the most tokens to keep of a text: True for the context, and False for all."""
+    """Yield the texts in batches.
+
+    `truncate` is the most tokens to keep of a text: True for the context, and False for all.
+    """
     context = codec.spec.context
     if not isinstance(truncate, int | np.integer) or not (truncate is False or truncate >= 1):
         raise InputError(f"truncate={truncate!r} must be True, False or a number of tokens.")

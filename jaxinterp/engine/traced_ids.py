@@ -1,4 +1,5 @@
-"""Token ids that are arguments of a user's jitted function, so that a minibatch is only data.
+"""Accept token ids that are arguments of a user's jitted function, so that a minibatch is only
+data.
 
 Only their shapes are known. Zeros of those shapes are checked in their place.
 """
@@ -12,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxinterp.engine.boxes import is_traced
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.arrays import is_traced
 from jaxinterp.interventions.prompts import Batch, Prompts
 from jaxinterp.loading.tokens import Codec
 

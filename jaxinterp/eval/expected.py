@@ -13,7 +13,7 @@ from jaxinterp.eval import extraction, replies, words
 from jaxinterp.eval.algebra import Algebra, Ratio
 from jaxinterp.eval.functions import Functions
 from jaxinterp.eval.limits import OverLimit, Unparseable
-from jaxinterp.eval.spans import Span
+from jaxinterp.eval.spans import TokenSpan
 from jaxinterp.eval.spelling import normalize
 from jaxinterp.eval.tokens import tokenize
 from jaxinterp.eval.values import Named, Numeral, read_value
@@ -32,7 +32,7 @@ _NOT_AN_ANSWER = re.compile(
 class Mathematics:
     """`several` says that the answer is more than one formula: a list, a tuple or a relation."""
 
-    span: Span
+    span: TokenSpan
     variables: frozenset[str]
     several: bool
 

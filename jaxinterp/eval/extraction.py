@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from jaxinterp.eval import replies
 from jaxinterp.eval.limits import MAX_CHARACTERS, OverLimit, Unparseable
 from jaxinterp.eval.replies import Pick, Rule
-from jaxinterp.eval.spans import Span, find_spans
+from jaxinterp.eval.spans import TokenSpan, find_spans
 from jaxinterp.eval.tokens import ENDS_VALUE, FUNCTIONS, Token, split, tokenize
 from jaxinterp.eval.words import number_in_words
 
@@ -64,7 +64,7 @@ class Question:
     bold: Collection[str] = ()
 
 
-def extract(text: str, pick: Pick, question: Question) -> tuple[Span, Rule]:
+def extract(text: str, pick: Pick, question: Question) -> tuple[TokenSpan, Rule]:
     """A reply's answer, and the rule that found it."""
     if (box := replies.boxed(text, pick)) is not None:
         return alone(box, question.variables), "box"
@@ -73,7 +73,7 @@ def extract(text: str, pick: Pick, question: Question) -> tuple[Span, Rule]:
     return _unmarked(text, pick, question), "unmarked"
 
 
-def alone(text: str, variables: frozenset[str]) -> Span:
+def alone(text: str, variables: frozenset[str]) -> TokenSpan:
     """A text that is nothing but an answer, perhaps with a name before it and a unit after."""
     if len(text) > MAX_CHARACTERS:
         raise OverLimit
@@ -98,20 +98,20 @@ def alone(text: str, variables: frozenset[str]) -> Span:
             in_unit = False
     if not kept or (in_unit and re.search(r"\b(?:a[nst]|b[ey]|m[ey])$", text)):
         raise Unparseable  # The "at" of "2 at" is no unit.
-    return Span(text, kept)
+    return TokenSpan(text, kept)
 
 
-def without_what_was_asked(span: Span, question: Question) -> Span:
+def without_what_was_asked(span: TokenSpan, question: Question) -> TokenSpan:
     """The 7 of `a + b = 7` if the prompt asks for a + b. Otherwise that is an equation."""
     sides, signs = split(span.tokens, "relation")
     if question.several or signs != ["="] or not all(sides):
         return span
     left = " *".join(re.escape(token.text) for token in sides[0])
     asked = rf"[A-Za-z]{{2}} +{left} *(?:[.?,]|$| (?:if|when|given|for|in)\b)"
-    return Span(span.line, sides[1]) if re.search(asked, question.prompt) else span
+    return TokenSpan(span.line, sides[1]) if re.search(asked, question.prompt) else span
 
 
-def _marked(text: str, pick: Pick, question: Question) -> Span | None:
+def _marked(text: str, pick: Pick, question: Question) -> TokenSpan | None:
     """The answer that a marker points to, if there is one."""
     for marker, line in replies.marked_lines(text, pick):
         sentence = re.split(r"\.\s", line)[0]
@@ -136,7 +136,7 @@ def _marked(text: str, pick: Pick, question: Question) -> Span | None:
     return None
 
 
-def _unmarked(text: str, pick: Pick, question: Question) -> Span:
+def _unmarked(text: str, pick: Pick, question: Question) -> TokenSpan:
     """The first or last value that the reply states and does not merely repeat from the prompt."""
     if _PROGRAM.match(text):
         raise Unparseable
@@ -162,7 +162,7 @@ def _unmarked(text: str, pick: Pick, question: Question) -> Span:
     raise Unparseable
 
 
-def _values(sentence: str, question: Question, *, commas: bool) -> list[Span]:
+def _values(sentence: str, question: Question, *, commas: bool) -> list[TokenSpan]:
     """The values that a sentence asserts."""
     spans = _lists(find_spans(sentence, question.variables), commas=commas)
     # A closing remark, as in "46 (12 + 34)".
@@ -173,7 +173,7 @@ def _values(sentence: str, question: Question, *, commas: bool) -> list[Span]:
     return [span for span in spans if not _SET_ASIDE.search(span.before[-80:])]
 
 
-def _chosen(spans: list[Span], pick: Pick, question: Question) -> Span:
+def _chosen(spans: list[TokenSpan], pick: Pick, question: Question) -> TokenSpan:
     """Of a sentence's values, the one in bold, or else the first new one or the last."""
     in_bold = {span.text for part in question.bold for span in find_spans(part, question.variables)}
     stressed = [span for span in spans if in_bold & {span.text, span.text.split("=")[-1].strip()}]
@@ -186,18 +186,18 @@ def _chosen(spans: list[Span], pick: Pick, question: Question) -> Span:
     return _result(spans) or (new if new and spans[0].before.strip() else spans)[0]
 
 
-def _whole(span: Span) -> Span:
+def _whole(span: TokenSpan) -> TokenSpan:
     is_part = _BEFORE_A_PART.search(span.before[-60:]) or _AFTER_A_PART.match(span.after)
     if is_part or _CODE.match(span.line):
         raise Unparseable
     return span
 
 
-def _is_stated(span: Span) -> bool:
+def _is_stated(span: TokenSpan) -> bool:
     return "=" in span.text or bool(_BEFORE_A_RESULT.search(span.before[-40:]))
 
 
-def _result(spans: list[Span]) -> Span | None:
+def _result(spans: list[TokenSpan]) -> TokenSpan | None:
     """The 46 of "the sum of 12 and 34 is 46"."""
     goes_on = re.match(r",? *(?:and|by|from|to|of|is|times|so|thus|hence|⇒)(?!\w)", spans[0].after)
     between = spans[0].gap_to(spans[-1])
@@ -206,7 +206,7 @@ def _result(spans: list[Span]) -> Span | None:
     return spans[-1] if goes_on and is_result and not is_reason else None
 
 
-def _is_echo(spans: list[Span], prompt: str) -> bool:
+def _is_echo(spans: list[TokenSpan], prompt: str) -> bool:
     """Whether a sentence such as "Let us add 12 and 34" only has the question's numbers."""
     sentence = spans[0].line
     numbers = set(_numbers(sentence))
@@ -218,7 +218,7 @@ def _is_echo(spans: list[Span], prompt: str) -> bool:
     return len(spans) > 1 or any(re.search(rf"\b{phrase}\b", prompt) for phrase in phrases)
 
 
-def _continuation(span: Span, text: str, question: Question) -> Span | None:
+def _continuation(span: TokenSpan, text: str, question: Question) -> TokenSpan | None:
     """The value with which a base model completes its prompt: the 158 of `158 + 3 = 161`."""
     left_side = "".join(token.text for token in split(span.tokens, "relation")[0][0])
     restates = len(span.tokens) > 1 and left_side in "".join(question.prompt.split())
@@ -233,7 +233,7 @@ def _continuation(span: Span, text: str, question: Question) -> Span | None:
     return span if awaited else None
 
 
-def _lists(spans: list[Span], *, commas: bool) -> list[Span]:
+def _lists(spans: list[TokenSpan], *, commas: bool) -> list[TokenSpan]:
     """The spans, with those that only make an answer together joined into one.
 
     Those are alternatives, measures in two units, and with `commas` the items of any list.

@@ -19,7 +19,7 @@ from jaxinterp.eval.functions import Functions
 from jaxinterp.eval.limits import MAX_CHARACTERS, OverLimit, Unparseable
 from jaxinterp.eval.readings import NEXT_PROBLEM, after_retractions, readings_of
 from jaxinterp.eval.replies import Pick, Rule
-from jaxinterp.eval.spans import Span
+from jaxinterp.eval.spans import TokenSpan
 from jaxinterp.eval.spelling import normalize
 from jaxinterp.eval.units import units_differ
 from jaxinterp.eval.values import Named, Ordered, Unordered, read_value
@@ -148,7 +148,9 @@ class Grader:
         return Verdict("correct" if same else "wrong", answer, rule)
 
 
-def _same_value(span: Span, rule: Rule, prompt: str, target: Mathematics, tolerance: float) -> bool:
+def _same_value(
+    span: TokenSpan, rule: Rule, prompt: str, target: Mathematics, tolerance: float
+) -> bool:
     functions = Functions(Algebra())
     given, expected = (read_value(one.tokens, functions) for one in (span, target.span))
     value = given.value if isinstance(given, Named) else given
@@ -168,7 +170,9 @@ def _same_value(span: Span, rule: Rule, prompt: str, target: Mathematics, tolera
     return False
 
 
-def _is_unfinished(span: Span, value: Ratio, rule: Rule, prompt: str, expected: Span) -> bool:
+def _is_unfinished(
+    span: TokenSpan, value: Ratio, rule: Rule, prompt: str, expected: TokenSpan
+) -> bool:
     """Whether this is the question's own formula, or an unmarked calculation with no result."""
     formula, wanted = (re.sub(r".*[=≈] *(?=.*\d)", "", one.text) for one in (span, expected))
     operation = _OPERATION.search(formula)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from jaxinterp.interventions.edits import Edit
     from jaxinterp.interventions.prompts import Prompts
-    from jaxinterp.model import Model
+    from jaxinterp.model.api import Model
 
 # A base model answers at once and runs on. A chat model works up to its answer and stops.
 TEXT_TOKENS, CHAT_TOKENS = 16, 512
@@ -122,7 +122,7 @@ def token_limit(model: Model, prompts: list[str] | Prompts, max_tokens: int | No
 def _room(model: Model, prompts: list[str] | Prompts) -> int:
     """How many tokens can be generated after the longest prompt."""
     from jaxinterp.interventions.prompts import as_prompts
-    from jaxinterp.model import codec
+    from jaxinterp.model.api import codec
 
     return model.spec.context - codec(model).batch(as_prompts(prompts)).width + 1
 
@@ -135,14 +135,14 @@ def _generated(
     stop: str | Sequence[str] | None,
 ) -> list[tuple[str, bool, bool]]:
     """Each output, whether it reached `max_tokens` unended, and whether its logits were finite."""
-    from jaxinterp.engine.continuations import Options
-    from jaxinterp.model import Model, continuations
+    from jaxinterp.engine.continuations import GenerationOptions
+    from jaxinterp.model.api import Model, continuations
 
     if not isinstance(model, Model):
         # Any object with `generate` can be evaluated, but it does not say why an output ended.
         outputs = model.generate(prompts, *edits, max_tokens=max_tokens, stop=stop)
         return [(str(output), False, True) for output in outputs]
-    generated = continuations(model, prompts, edits, Options(max_tokens, stop=stop))
+    generated = continuations(model, prompts, edits, GenerationOptions(max_tokens, stop=stop))
     return [(str(one.output), one.cut_off, one.finite) for one in generated]
 
 
@@ -162,7 +162,7 @@ def _as_verdict(result: object) -> Verdict:
 
 def count_verdicts(verdicts: Sequence[Verdict]) -> dict[str, float]:
     """The accuracy, its interval, and how many verdicts have each status and each rule."""
-    from jaxinterp.stats import wilson
+    from jaxinterp.eval.intervals import wilson
 
     counts = Counter(name for verdict in verdicts for name in (verdict.status, verdict.rule))
     accuracy, low, high = wilson(counts["correct"], len(verdicts))

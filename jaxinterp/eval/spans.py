@@ -16,7 +16,7 @@ _INNER_UNIT = re.compile(rf"(?<=\d) (?!(?:{_NO_UNIT})\b)(?:[a-z]{{3,}}+|[ck][mg]
 
 
 @dataclass(frozen=True)
-class Span:
+class TokenSpan:
     """Some tokens of `line`."""
 
     line: str
@@ -39,16 +39,16 @@ class Span:
         last = self.tokens[-1].text
         return last if last in ("°", "%") else unit_at_start(self.after)
 
-    def gap_to(self, other: "Span") -> str:
+    def gap_to(self, other: "TokenSpan") -> str:
         return self.line[self.tokens[-1].end : other.tokens[0].start]
 
-    def joined(self, other: "Span", word: str) -> "Span":
+    def joined(self, other: "TokenSpan", word: str) -> "TokenSpan":
         at = self.tokens[-1].end
         joint = Token("connective", word, True, at, at)
-        return Span(self.line, [*self.tokens, joint, *other.tokens])
+        return TokenSpan(self.line, [*self.tokens, joint, *other.tokens])
 
 
-def find_spans(line: str, variables: Collection[str]) -> list[Span]:
+def find_spans(line: str, variables: Collection[str]) -> list[TokenSpan]:
     """The stretches of the line that hold a number, one of the `variables`, or an empty set."""
     line = _GLUED_UNIT.sub(lambda unit: " " * (unit[0][0] not in variables) + unit[0], line)
     line = _INNER_UNIT.sub("", line)
@@ -63,7 +63,7 @@ def find_spans(line: str, variables: Collection[str]) -> list[Span]:
         if not prose:
             runs[-1].append(token)
             depth += (token.kind == "open") - (token.kind == "close")
-    spans = [Span(line, _trimmed(run, line)) for run in runs if run]
+    spans = [TokenSpan(line, _trimmed(run, line)) for run in runs if run]
     return [span for span in spans if _has_value(span.tokens, variables)]
 
 

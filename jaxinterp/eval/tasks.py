@@ -10,11 +10,11 @@ from pathlib import Path
 
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.eval.expected import Expected, read_expected
+from jaxinterp.eval.operations import OPERATIONS
 from jaxinterp.files.messages import Messages, as_messages, is_conversation
 from jaxinterp.files.numbers import with_decimal_points
 from jaxinterp.files.tables import Row, read_rows
 from jaxinterp.files.text import report_hidden
-from jaxinterp.operations import OPERATIONS
 
 EVERY_TASK = "all"
 _FIELDS = ("{op1}", "{operator}", "{op2}")

@@ -29,13 +29,13 @@ _MODULES = {
 _MODULE_NAME = re.compile(r"(?:\w+\.)*(?:layers|h)\.(\d{1,9})(?:\.(.+))?")
 
 
-class Place(NamedTuple):
+class DictionaryPlace(NamedTuple):
     site: str
     layer: int
 
 
 @dataclass(frozen=True)
-class Contents:
+class DictionaryFiles:
     """What a folder holds. Where its files do not say what it reads or writes, that is None."""
 
     arguments: dict[str, Any]  # of `Dictionary`, but for its place
@@ -103,7 +103,7 @@ def _read(tensor: Tensor) -> np.ndarray:
     return tensor.read(lambda whole: whole, np.dtype(np.float32))
 
 
-def module_place(name: str, side: str = "output") -> Place | None:
+def module_place(name: str, side: str = "output") -> DictionaryPlace | None:
     """The "input" or "output" of a module of transformers, such as "model.layers.3.mlp".
 
     The name may end with its side itself.
@@ -111,17 +111,20 @@ def module_place(name: str, side: str = "output") -> Place | None:
     if name.endswith((".input", ".output")):
         name, _, side = name.rpartition(".")
     if name.rpartition(".")[2] in ("embed_tokens", "embed_in", "wte") and side == "output":
-        return Place("embed", 0)
+        return DictionaryPlace("embed", 0)
     if found := _MODULE_NAME.fullmatch(name):
         for spellings, (first, last) in _MODULES.items():
             if (found[2] or "") in spellings.split(" "):
-                return Place(first if side == "input" else last, int(found[1]))
+                return DictionaryPlace(first if side == "input" else last, int(found[1]))
     return None
 
 
 def placed(
-    arguments: dict[str, Any], hook: str | None, reads: Place | None, *writes: Place | None
-) -> Contents:
+    arguments: dict[str, Any],
+    hook: str | None,
+    reads: DictionaryPlace | None,
+    *writes: DictionaryPlace | None,
+) -> DictionaryFiles:
     """The contents of an autoencoder, or with what it `writes`, of a transcoder."""
     site, layer = reads or (None, None)
     written = writes[0] if writes else None
@@ -130,7 +133,7 @@ def placed(
             f"The transcoder reads layer {layer} and writes layer {written.layer}. Only those "
             "within one layer can be attached."
         )
-    return Contents(arguments, site, layer, bool(writes), written and written.site, hook)
+    return DictionaryFiles(arguments, site, layer, bool(writes), written and written.site, hook)
 
 
 def unsupported(label: object, key: str, value: object, advice: str) -> InputError:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinterp.errors import InputError
-from jaxinterp.features.files import Arrays, Contents, module_place, placed, unsupported
+from jaxinterp.features.files import Arrays, DictionaryFiles, module_place, placed, unsupported
 from jaxinterp.loading.config import Config, read_json
 from jaxinterp.nn.dictionary import MLP_NORMALIZED
 from jaxinterp.nn.provenance import Training
@@ -27,7 +27,7 @@ _KINDS = {
 _KIND = re.compile(rf"(?:^|[-/])({'|'.join(_KINDS)})(?:_all)?(?=/|$)")
 
 
-def read(folder: Path, path: str) -> Contents:
+def read(folder: Path, path: str) -> DictionaryFiles:
     model = ""
     if release := re.search(r"gemma-scope-(2-)?(\d+[mb]-(?:pt|it))", path):
         model = f"gemma-{3 if release[1] else 2}-{release[2]}"
@@ -36,7 +36,7 @@ def read(folder: Path, path: str) -> Contents:
     return replace(_contents(folder, path), training=Training(model=model))
 
 
-def _contents(folder: Path, path: str) -> Contents:
+def _contents(folder: Path, path: str) -> DictionaryFiles:
     if re.search(r"(^|/)(clt|crosscoder)/[^/]*$", path):
         raise InputError(f"{path} spans several layers. Only a dictionary of one can be attached.")
     is_first = (folder / WEIGHTS[0]).is_file()
@@ -67,7 +67,7 @@ def _contents(folder: Path, path: str) -> Contents:
         # These were trained on the table's rows, which the model multiplies by this.
         scale = math.sqrt(inputs)
         found |= {name: found[name] * scale for name in ("decoder", "decoder_bias")}
-        return Contents(found | {"encoder": encoder / scale}, "embed", 0)
+        return DictionaryFiles(found | {"encoder": encoder / scale}, "embed", 0)
     kinds, layers = _KIND.findall(path), re.findall(r"(?:^|/)layer_(\d{1,9})", path)
     site, written = _KINDS[kinds[-1]] if kinds else (None, None)
-    return Contents(found, site, int(layers[-1]) if layers else None, bool(written), written)
+    return DictionaryFiles(found, site, int(layers[-1]) if layers else None, bool(written), written)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxinterp.errors import InputError
 from jaxinterp.features import gemma_scope, saelens, sparsify
-from jaxinterp.features.files import Contents
+from jaxinterp.features.files import DictionaryFiles
 from jaxinterp.loading.hub import Unavailable, fetch_files
 from jaxinterp.loading.sources import local_folder
 from jaxinterp.nn.attaching import Dictionary
@@ -88,7 +88,7 @@ def load(
 
 
 def _with_factors(
-    contents: Contents, path: str, folded: bool | None, input_scale: float | None
+    contents: DictionaryFiles, path: str, folded: bool | None, input_scale: float | None
 ) -> Training:
     """What the files say of its training, with the user's `folded` and `input_scale`."""
     if contents.lacks_scale and input_scale is None:

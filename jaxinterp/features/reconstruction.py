@@ -13,23 +13,23 @@ from jaxtyping import Array, Bool, Int
 
 from jaxinterp import metrics
 from jaxinterp.engine.binding import BoundEdits
-from jaxinterp.engine.jobs import Chunk, Job, Need, open_job
-from jaxinterp.engine.measuring import Measurement
+from jaxinterp.engine.jobs import Chunk, Job, MemoryNeed, open_job
+from jaxinterp.engine.measurement import Measurement
 from jaxinterp.engine.ops import Op, Operand, Set
 from jaxinterp.engine.recording import Request, pass_need, read
-from jaxinterp.engine.regions import Region
 from jaxinterp.engine.scoring import Scorer, bind_metric
 from jaxinterp.engine.slots import Slots
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import Batch, PromptsLike, as_prompts
 from jaxinterp.interventions.selections import at
 from jaxinterp.interventions.sites import FEATURES
-from jaxinterp.model import Model, codec
+from jaxinterp.model.api import Model, codec
 from jaxinterp.nn.attaching import NEAREST_SITE
 from jaxinterp.nn.dictionary import Features
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.sharding import replicate, to_host
 from jaxinterp.nn.spec import Coding
+from jaxinterp.resolve.regions import Region
 
 
 def quality(
@@ -82,7 +82,7 @@ class _Zeroed:
     coding: Coding
     batch: Batch
     first_column = 0
-    whole = False
+    needs_full_batch = False
     edits = ()  # it has none of a user's
 
     @property
@@ -104,21 +104,20 @@ class _Zeroed:
 
 
 def _loss(job: Job, network: Network, scorer: Scorer, edits: Any) -> np.float64:
-    """The mean over all predicted tokens, whichever prompt they are in."""
-
+    """Average the loss over all predicted tokens, whichever prompt they are in."""
     measurement = Measurement(network, scorer, edits)
     by_prompt = to_host(network.mesh, measurement.values(job))
     return np.average(by_prompt.astype(np.float64), weights=scorer.batch.lengths - 1)
 
 
 def _fit(job: Job, network: Network, batch: Batch, coding: Coding) -> xr.Dataset:
-    """The variance explained and the features' activity, from sums over the chunks."""
+    """Compute the variance explained and the features' activity, from sums over the chunks."""
 
     def request(rows: np.ndarray, length: int) -> Request:
         last = np.arange(batch.width - length, batch.width)
         return Request([coding.layer], np.where(batch.positions[rows][:, last] > 0, last, -1))
 
-    def need(length: int) -> Need:
+    def need(length: int) -> MemoryNeed:
         sized = coding.name, NEAREST_SITE.get(coding.writes, coding.writes)
         requests = dict.fromkeys(sized, request(np.arange(1), length))
         each = pass_need(network, batch, None, requests, length)
@@ -128,8 +127,8 @@ def _fit(job: Job, network: Network, batch: Batch, coding: Coding) -> xr.Dataset
         wanted = request(chunk.rows, chunk.length)
         counted = (wanted.columns >= 0) & (np.arange(len(chunk.rows)) < chunk.real)[:, None]
         points = coding.name, coding.writes, coding.error_point
-        found = read(network, batch.take(chunk.rows), None, dict.fromkeys(points, wanted))
-        features, *dense = (found[point, coding.layer] for point in points)
+        recorded = read(network, batch.take(chunk.rows), None, dict.fromkeys(points, wanted))
+        features, *dense = (recorded[point, coding.layer] for point in points)
         target, error = (to_host(network.mesh, x)[counted].astype(np.float64) for x in dense)
         target = target.reshape(error.shape)
         if coding.centre:  # a token's mean is then no part of what the dictionary explains
@@ -147,8 +146,8 @@ def _fit(job: Job, network: Network, batch: Batch, coding: Coding) -> xr.Dataset
     variance = squares - np.square(total).sum() / tokens
     # Tokens that are all alike have no variance, though rounding leaves some.
     explained = 1 - unexplained / variance if variance > 1e-10 * squares else np.nan
-    found = {"variance_explained": explained, "active": on.sum() / tokens}
-    return xr.Dataset(found | {"frequency": ("feature", on / tokens)})
+    figures = {"variance_explained": explained, "active": on.sum() / tokens}
+    return xr.Dataset(figures | {"frequency": ("feature", on / tokens)})
 
 
 @partial(jax.jit, static_argnums=0)

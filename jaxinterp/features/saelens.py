@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxinterp.features.files import Arrays, Contents, Place, module_place, placed, unsupported
+from jaxinterp.features.files import (
+    Arrays,
+    DictionaryFiles,
+    DictionaryPlace,
+    module_place,
+    placed,
+    unsupported,
+)
 from jaxinterp.interventions.sites import hook_name
 from jaxinterp.loading.config import Config, read_json
 from jaxinterp.nn.attaching import NEAREST_SITE
@@ -31,7 +38,7 @@ _STEPS = {*_FOLDING, "center_writing_weights"}
 _UNPROCESSED_SINCE = [3, 19]  # earlier versions trained on TransformerLens's default model
 
 
-def read(folder: Path, path: str) -> Contents:
+def read(folder: Path, path: str) -> DictionaryFiles:
     config = _config(folder / "cfg.json")
     architecture, arrays = _architecture(config), Arrays(folder / WEIGHTS)
     transcodes = architecture.endswith("transcoder")
@@ -73,7 +80,7 @@ def read(folder: Path, path: str) -> Contents:
     return replace(contents, training=_training(config, contents), lacks_scale=normalize is None)
 
 
-def _training(config: Config, contents: Contents) -> Training:
+def _training(config: Config, contents: DictionaryFiles) -> Training:
     """How the model was loaded. An option that is left out was off, unless the config is old."""
     options = Config(config.table("model_from_pretrained_kwargs"), config.label)
     if options.flag(key := "refactor_factored_attn_matrices", False) and contents.site == "z":
@@ -137,17 +144,17 @@ def _normalization(config: Config) -> str | None:
     return _NORMALIZATIONS[name]
 
 
-def _place(config: Config, key: str) -> Place | None:
+def _place(config: Config, key: str) -> DictionaryPlace | None:
     """From a name of transformers, which says more where there is one, or of TransformerLens."""
     name = config.text(key, "")
     if found := module_place(config.text(f"hf_{key}", name)):
         return found
     if name == hook_name("embed", None):
-        return Place("embed", 0)
+        return DictionaryPlace("embed", 0)
     if in_block := re.match(r"blocks\.(\d{1,9})\.", name):
         layer = int(in_block[1])
         points = {hook_name(site, layer): site for site in POINTS if site not in NEAREST_SITE}
         points[f"blocks.{layer}.ln2.hook_normalized"] = MLP_NORMALIZED
         if name in points:
-            return Place(points[name], layer)
+            return DictionaryPlace(points[name], layer)
     return None

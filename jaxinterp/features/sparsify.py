@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxinterp.features.files import Arrays, Contents, module_place, placed, unsupported
+from jaxinterp.features.files import Arrays, DictionaryFiles, module_place, placed, unsupported
 from jaxinterp.loading.config import Config, read_json
 from jaxinterp.nn.provenance import Training
 
@@ -17,7 +17,7 @@ def run_folder(folder: Path) -> Path:
     return folder.parent.parent if folder.name.startswith("seed") else folder.parent
 
 
-def read(folder: Path, path: str) -> Contents:
+def read(folder: Path, path: str) -> DictionaryFiles:
     config = Config(read_json(folder / "cfg.json"), str(folder / "cfg.json"))
     if (activation := config.text("activation", "topk")) not in ("topk", "groupmax"):
         raise unsupported(config.label, "activation", activation, "Use 'topk' or 'groupmax'.")

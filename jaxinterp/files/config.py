@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import pydantic
 
-from jaxinterp import bundled
 from jaxinterp.errors import InputError, suggest
+from jaxinterp.files import bundled
 from jaxinterp.files.config_errors import explain
 from jaxinterp.files.text import read_text
 
@@ -68,8 +68,8 @@ def nests_deeper(value: object, limit: int) -> bool:
 
 
 def _hint(text: str, message: str) -> str:
-    found = re.search(r"at line (\d+)", message)
-    line = text.split("\n")[int(found[1]) - 1] if found else ""
+    place = re.search(r"at line (\d+)", message)
+    line = text.split("\n")[int(place[1]) - 1] if place else ""
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return " Use straight quotes, not curly ones."
     if "\u00a0" in line:

@@ -85,13 +85,10 @@ def replacing_files(folder: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _replacing_output(path: Path) -> Iterator[Path]:
-    """`replacing` at a path that a user chose, where a failure is explained."""
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Replace the folder or file at a path that a user chose, and explain a failure."""
     with _explained(path, path.parent), replacing(path, path.parent) as scratch:
         yield scratch
-
-
-replacing_folder = _replacing_output
 
 
 @contextlib.contextmanager
@@ -130,7 +127,7 @@ def _remove(path: Path) -> None:
 def write_atomic(path: str | Path, content: bytes | str) -> None:
     """Write a whole file or nothing. Text is UTF-8."""
     data = content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
-    with _replacing_output(Path(path)) as scratch:
+    with replacing_folder(Path(path)) as scratch:
         scratch.write_bytes(data)
 
 
@@ -151,7 +148,7 @@ def write_csv(frame: pd.DataFrame, path: str | Path) -> None:
     for name in safe.columns:
         if safe[name].dtype.kind not in "biufc":
             safe[name] = safe[name].map(_as_text, na_action="ignore").astype(object).fillna("")
-    with _replacing_output(Path(path)) as scratch:
+    with replacing_folder(Path(path)) as scratch:
         safe.to_csv(
             scratch,
             index=False,

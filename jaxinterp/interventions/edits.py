@@ -1,14 +1,14 @@
 """Edits: what to do to a selection. They are values, and are checked when a model runs them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxinterp.arrays import NamedArray, is_named
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.arrays import NamedArray, is_named
 from jaxinterp.interventions.selections import Selection, as_selection
 
 Values = float | jax.typing.ArrayLike | NamedArray
@@ -24,10 +24,10 @@ class Edit:
 
     kind: str = field(metadata={"static": True})
     where: Selection = field(metadata={"static": True})
-    value: Any = None
-    subspace: Any = None
+    value: Values | dict[str, Values] | None = None  # a dict is by site
+    subspace: Values | None = None
     given: "Given | None" = field(default=None, metadata={"static": True})
-    weight: Any = None  # of a patch
+    weight: Values | None = None  # of a patch
     seed: int | None = field(default=None, metadata={"static": True})  # of noise
 
     def __repr__(self) -> str:
@@ -111,7 +111,10 @@ def apply(where: Selection, fn: Callable[[NamedArray], NamedArray]) -> Edit:
     return Edit("apply", as_selection(where), given=Given(fn))
 
 
-def as_edits(edits: Any) -> tuple[Edit, ...]:
+NestedEdits = Edit | Sequence["NestedEdits"] | None
+
+
+def as_edits(edits: NestedEdits) -> tuple[Edit, ...]:
     """One edit, or any nesting of lists of them, as a flat tuple."""
     if edits is None:
         return ()

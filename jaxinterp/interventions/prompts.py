@@ -1,5 +1,6 @@
-"""Prompts, their named positions, and their layout as a padded batch of tokens."""
+"""Check a user's prompts and named positions, and lay them out as a padded `Batch` of tokens."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,8 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from jaxinterp.arrays import is_named, spread
 from jaxinterp.errors import InputError, suggest
+from jaxinterp.interventions.arrays import is_named, spread
 
 # The position of every token that follows the prompt, unless the prompts define this name.
 GENERATED = "generated"
@@ -37,7 +38,7 @@ class Prompts:
     # know an analysis by the attributes of the objects that it reads.
     _masked = False
     _templated = False  # whether a chat template wrote the texts, and so chose their BOS
-    labels: np.ndarray | None = None  # a column's index, unless that counts from 0
+    _index: np.ndarray | None = None  # that of the pandas column that the prompts came from
 
     def __init__(
         self,
@@ -57,10 +58,8 @@ class Prompts:
                 attention_mask = _rows(texts["attention_mask"])
             texts = _rows(texts["input_ids"])
         self.items = _items(texts)
-        if hasattr(getattr(texts, "index", None), "to_flat_index"):
-            labels = texts.index.to_flat_index().to_numpy()
-            if labels.dtype.kind not in "iu" or (labels != np.arange(len(labels))).any():
-                self.labels = labels
+        if (index := _index_of(texts)) is not None:
+            self._index = index
         if attention_mask is not None:
             self.items, self._masked = _unpadded(self.items, attention_mask), True
         self.bos = bos
@@ -69,6 +68,8 @@ class Prompts:
             for name, value in (positions or {}).items()
         }
         self.spans = _spans(spans, len(self.items))
+        for name, column in (*(positions or {}).items(), *(spans or {}).items()):
+            require_same_order(self._index, column, f"The values of {name!r}")
         if both := [name for name in self.spans if name in self.positions]:
             raise InputError(f"{both[0]!r} names both a position and a span. Rename one of them.")
 
@@ -89,6 +90,12 @@ class Prompts:
         prompts = cls(model._chat_texts(conversations, options), positions, spans=spans, bos=False)
         prompts._templated = True
         return prompts
+
+    @property
+    def labels(self) -> np.ndarray | None:
+        """The index of the pandas column that the prompts came from, unless it counts from 0."""
+        index = self._index
+        return None if index is None or index.tolist() == list(range(len(index))) else index
 
     def __len__(self) -> int:
         return len(self.items)
@@ -111,8 +118,8 @@ class Prompts:
         prompts = Prompts(items, positions, spans=spans, bos=bos, attention_mask=mask)
         if self._templated and bos == self.bos:
             prompts._templated = True
-        if self.labels is not None:
-            prompts.labels = self.labels[np.asarray(rows)]
+        if self._index is not None:
+            prompts._index = self._index[np.asarray(rows)]
         return prompts
 
 
@@ -125,6 +132,23 @@ def as_prompts(prompts: Any, bos: bool | None = None) -> Prompts:
     if not isinstance(prompts, Prompts):
         return Prompts(prompts, bos=bos)
     return prompts if bos is None else prompts._like(range(len(prompts)), bos)
+
+
+def require_same_order(index: np.ndarray | None, column: object, what: str) -> None:
+    """Refuse a pandas column with the prompts' labels in another order. Pairing is by order."""
+    if index is None or (other := _index_of(column)) is None:
+        return
+    ours, theirs = list(map(str, index)), list(map(str, other))
+    if ours != theirs and Counter(ours) == Counter(theirs):
+        raise InputError(
+            f"{what} have the prompts' index in another order. Put them in the prompts' order with "
+            "column.loc[prompts.index], or pair them as they are with column.tolist()."
+        )
+
+
+def _index_of(column: Any) -> np.ndarray | None:
+    index: Any = getattr(column, "index", None)
+    return index.to_flat_index().to_numpy() if hasattr(index, "to_flat_index") else None
 
 
 def without_padding(rows: list[list[int]], filler: int, *, opens: bool, closes: bool) -> list[Any]:
@@ -254,14 +278,14 @@ class Batch:
     which sees the prompt and itself but no other branch.
     """
 
-    tokens: np.ndarray  # [prompt, column]
-    positions: np.ndarray  # [prompt, column]; negative at padding
-    branch: np.ndarray  # [column]; 0 for the prompt
-    width: int
-    names: dict[str, np.ndarray]  # name: its column in each prompt
+    tokens: Int[np.ndarray, "prompt column"]
+    positions: Int[np.ndarray, "prompt column"]  # within each prompt; negative at padding
+    branch: Int[np.ndarray, " column"]  # 0 for the prompt
+    width: int  # the length of the longest prompt
+    names: dict[str, Int[np.ndarray, " prompt"]]  # each named position's column in each prompt
     bos: bool | None = None  # what source and reference prompts follow
-    # name: [prompt, 2], the columns of its first and last tokens
-    spans: dict[str, np.ndarray] = field(default_factory=dict)
+    # The columns of each span's first and last tokens.
+    spans: dict[str, Int[np.ndarray, "prompt 2"]] = field(default_factory=dict)
     labels: np.ndarray | None = None  # [prompt], if the user's prompts had an index
 
     @classmethod
@@ -320,6 +344,7 @@ class Batch:
         return self.tokens[row, self.width - length : self.width].tolist()
 
     def take(self, rows: np.ndarray) -> "Batch":
+        """Keep only some prompts."""
         names = {name: columns[rows] for name, columns in self.names.items()}
         spans = {name: ends[rows] for name, ends in self.spans.items()}
         tokens, positions = self.tokens[rows], self.positions[rows]
@@ -329,13 +354,13 @@ class Batch:
         )
 
     def cut(self, columns: int) -> "Batch":
-        """Only so many leading columns."""
+        """Keep only so many leading columns."""
         tokens, positions = self.tokens[:, :columns], self.positions[:, :columns]
         width, branch = min(self.width, columns), self.branch[:columns]
         return replace(self, tokens=tokens, positions=positions, branch=branch, width=width)
 
     def followed_by(self, tokens: np.ndarray) -> "Batch":
-        """With one more branch of tokens [prompt, n]."""
+        """Add one more branch of tokens [prompt, n] after the prompts."""
         count = tokens.shape[1]
         positions = self.lengths[:, None] + np.arange(count)
         return replace(
@@ -366,7 +391,7 @@ class Batch:
         return np.where(columns >= first[:, None], columns, -1)
 
     def locate(self, position: Any, what: str = "Position") -> np.ndarray:
-        """Each prompt's column for a name, an index, or one index per prompt."""
+        """Find each prompt's column for a name, an index, or one index per prompt."""
         if isinstance(position, str):
             if position in self.spans or self.is_generated(position):
                 raise InputError(

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinterp.arrays import NamedArray, is_named, sizes
 from jaxinterp.errors import InputError
 from jaxinterp.interventions import sites
+from jaxinterp.interventions.arrays import NamedArray, is_named, sizes
 from jaxinterp.interventions.prompts import GENERATED, WHOLE_PROMPT
 
 Index = int | Sequence[int] | np.ndarray | jax.Array | None
@@ -107,6 +107,7 @@ def at(
     feature: Index = None,
     key_position: Index | Position | Sequence[Position] = None,
     mask: NamedArray | None = None,
+    **other_axes: Index,
 ) -> Selection:
     """Select part of a site: `at("z", layer=9, head=[6, 9], position=-1)`.
 
@@ -114,7 +115,8 @@ def at(
     from the end. A position may also be the name of one of the prompts' positions or spans, a
     NamedArray with a `prompt` axis, "generated" for the tokens that follow the prompt, or "prompt"
     for all the others. `key_position` names the tokens that "scores" and "pattern" attend to.
-    `feature` is the axis of a dictionary, whose site `Model.attach` names.
+    `feature` is the axis of a dictionary, whose site `Model.attach` names. Any other axis that a
+    site declares is given by its name in the same way, as in `embed=range(8)`.
 
     `mask` is a boolean NamedArray over any of the site's axes, at their full size. Along `position`
     it counts each prompt's own tokens from the start. One that has a `prompt` axis, or was computed
@@ -128,19 +130,17 @@ def at(
         layer = named_layer
     indices, single = {}, []
     given: dict[str, Any] = {"layer": layer, "position": position, "head": head, "neuron": neuron}
-    given |= {"feature": feature, "key_position": key_position}
+    given |= {"feature": feature, "key_position": key_position, **other_axes}
     for axis, value in given.items():
+        if axis in other_axes:
+            sites.check_axis(axis)
         if value is None:
             continue
-        sites.require_axis(site, axis)
         indices[axis], is_single = _indices(axis, value)
         if is_single:
             single.append(axis)
-    if mask is not None:
-        if not is_named(mask) or mask.dtype != bool:
-            raise InputError('mask= takes a boolean NamedArray, such as named(flags, "neuron").')
-        for axis in sizes(mask):
-            sites.require_axis(site, axis)
+    if mask is not None and (not is_named(mask) or mask.dtype != bool):
+        raise InputError('mask= takes a boolean NamedArray, such as named(flags, "neuron").')
     selection = At(site, indices, tuple(single), mask)
     if site in _BEFORE_NORM and name != site:
         object.__setattr__(selection, "by_hook_name", True)

@@ -1,45 +1,43 @@
-"""The named points of a forward pass, and their axes."""
+"""Catch a mistyped site or axis before any model runs, by the names of the built-in ones.
 
+Which sites a model has, and their axes, is for its modules to declare (`nn/site.py`).
+"""
+
+import difflib
 import re
-from collections.abc import Collection
-from typing import Literal, get_args
+from collections.abc import Collection, Mapping
+
+import numpy as np
 
 from jaxinterp.errors import InputError, suggest
 
-# site: (its axes after prompt and position, its TransformerLens name), in order of computation
-_SITES = {
-    "embed": (("embed",), "hook_embed"),
-    "resid_pre": (("embed",), "hook_resid_pre"),
-    "attn_in": (("embed",), "attn.hook_in"),
-    "q_unnormed": (("head", "head_dim"), "attn.hook_q"),
-    "q": (("head", "head_dim"), "attn.hook_q"),
-    "k_unnormed": (("head", "head_dim"), "attn.hook_k"),
-    "k": (("head", "head_dim"), "attn.hook_k"),
-    "v": (("head", "head_dim"), "attn.hook_v"),
-    "scores": (("head", "key_position"), "attn.hook_attn_scores"),
-    "pattern": (("head", "key_position"), "attn.hook_pattern"),
-    "z": (("head", "head_dim"), "attn.hook_z"),
-    "head_out": (("head", "embed"), "attn.hook_result"),
-    "attn_out": (("embed",), "hook_attn_out"),
-    "resid_mid": (("embed",), "hook_resid_mid"),
-    "mlp_in": (("embed",), "mlp.hook_in"),
-    "mlp_pre": (("neuron",), "mlp.hook_pre"),
-    "mlp_post": (("neuron",), "mlp.hook_post"),
-    "mlp_out": (("embed",), "hook_mlp_out"),
-    "resid_post": (("embed",), "hook_resid_post"),
-    "final_norm": (("embed",), "ln_final.hook_out"),
+# Each built-in site's TransformerLens name, in order of computation.
+_HOOKS = {
+    "embed": "hook_embed",
+    "resid_pre": "blocks.{}.hook_resid_pre",
+    "attn_in": "blocks.{}.attn.hook_in",
+    "q_unnormed": "blocks.{}.attn.hook_q",
+    "q": "blocks.{}.attn.hook_q",
+    "k_unnormed": "blocks.{}.attn.hook_k",
+    "k": "blocks.{}.attn.hook_k",
+    "v": "blocks.{}.attn.hook_v",
+    "scores": "blocks.{}.attn.hook_attn_scores",
+    "pattern": "blocks.{}.attn.hook_pattern",
+    "z": "blocks.{}.attn.hook_z",
+    "head_out": "blocks.{}.attn.hook_result",
+    "attn_out": "blocks.{}.hook_attn_out",
+    "resid_mid": "blocks.{}.hook_resid_mid",
+    "mlp_in": "blocks.{}.mlp.hook_in",
+    "mlp_pre": "blocks.{}.mlp.hook_pre",
+    "mlp_post": "blocks.{}.mlp.hook_post",
+    "mlp_out": "blocks.{}.hook_mlp_out",
+    "resid_post": "blocks.{}.hook_resid_post",
+    "final_norm": "ln_final.hook_out",
 }
-SITES = tuple(_SITES)
-OUTSIDE_LAYERS = ("embed", "final_norm")
-TokenAxis = Literal["position", "key_position"]
-UnitAxis = Literal["head", "neuron", "feature"]  # those that a selection can index within a token
-SweptAxis = Literal["layer", TokenAxis, UnitAxis]
-TOKEN_AXES: tuple[str, ...] = get_args(TokenAxis)
-UNIT_AXES: tuple[str, ...] = get_args(UnitAxis)
+SITES = tuple(_HOOKS)
 FEATURES = "features"  # a dictionary's site, unless it is attached under another name
-# The names that dictionaries have been given. It only lets `at` refuse a misspelt site at once,
-# before there is a model. Which sites a model has is for its modules to say.
-_dictionary_names = {FEATURES}
+TOKEN_AXES = ("position", "key_position")
+AXES = ("layer", *TOKEN_AXES, "head", "neuron", "feature", "expert", "embed", "head_dim")
 # Why a model may lack a site. Each follows the name of its family.
 WHY_ABSENT = {
     "resid_mid": "runs attention and the MLP in parallel, so it has no 'resid_mid'. "
@@ -49,60 +47,71 @@ WHY_ABSENT = {
 }
 
 
-def features(site: str) -> tuple[str, ...]:
-    """A site's axes within a token. Any that is not in the table is a dictionary's."""
-    return _SITES[site][0] if site in _SITES else ("feature",)
-
-
-def declare_dictionary(name: object) -> None:
-    """Let `at` take a name that is not the model's own."""
-    if not isinstance(name, str) or not re.fullmatch(r"[^\W_][\w.-]{0,79}", name):
-        raise InputError(
-            f"A dictionary cannot be named {name!r:.80}. Use letters, digits and '_', as in "
-            "'transcoder'."
-        )
-    if name in _SITES or name.startswith(("blocks.", "hook_", "ln_final.")):
-        raise InputError(f"{name!r} is a name of the model's own sites. Choose another.")
-    _dictionary_names.add(name)
-
-
-def in_order(names: Collection[str]) -> tuple[str, ...]:
-    """The model's own sites in order of computation, and then the dictionaries'."""
-    return (*(site for site in SITES if site in names), *sorted(set(names) - set(SITES)))
-
-
-def axes(site: str) -> tuple[str, ...]:
-    layer = () if site in OUTSIDE_LAYERS else ("layer",)
-    return (*layer, "prompt", "position", *features(site))
-
-
-def has_keys(site: str) -> bool:
-    return "key_position" in features(site)
-
-
-def require_axis(site: str, axis: str) -> None:
-    if axis not in axes(site):
-        raise InputError(
-            f"The site {site!r} has no {axis!r} axis. Its axes are {', '.join(axes(site))}."
-        )
-
-
-def hook_name(site: str, layer: int | None) -> str:
-    """The TransformerLens spelling of a site."""
-    name = _SITES[site][1]
-    return name if site in OUTSIDE_LAYERS else f"blocks.{layer}.{name}"
-
-
 def parse_site(name: str) -> tuple[str, int | None]:
-    """A site, and the layer too if the name is a TransformerLens one that holds it."""
+    """Give the site that a name stands for, and the layer too if a TransformerLens name has one."""
     if not isinstance(name, str):
         raise InputError(f"A site is a name such as 'z', not {name!r}.")
-    if name in _SITES or name in _dictionary_names:
+    if not _is_hook_name(name):
+        if meant := _near_miss(name, (*SITES, FEATURES)):
+            raise InputError(f"There is no site {name!r}. Did you mean {meant!r}?")
         return name, None
     match = re.match(r"blocks\.(\d{1,9})\.", name)
     layer = int(match[1]) if match else None
-    spellings = {hook_name(site, 0 if layer is None else layer): site for site in SITES}
-    if name in spellings:
-        return spellings[name], layer
-    known = spellings if "hook" in name or match else (*SITES, *sorted(_dictionary_names))
-    raise InputError(f"There is no site {name!r}. {suggest(name, known)}")
+    spellings = {hook_name(site, layer or 0): site for site in SITES}
+    if name not in spellings:
+        raise InputError(f"There is no site {name!r}. {suggest(name, spellings)}")
+    return spellings[name], layer
+
+
+def check_axis(axis: str) -> None:
+    if meant := _near_miss(axis, (*AXES, "mask")):
+        raise InputError(f"There is no axis {axis!r}. Did you mean {meant!r}?")
+
+
+def check_declared(name: object, layer: object, sizes: Mapping[str, object]) -> None:
+    """Refuse a site that `ji.at` could not select."""
+    if not isinstance(name, str) or not re.fullmatch(r"[^\W_][\w.-]{0,79}", name):
+        raise InputError(
+            f"A site or dictionary cannot be named {name!r:.80}. Use letters, digits and '_'."
+        )
+    if _is_hook_name(name) or _near_miss(name, (*SITES, FEATURES)):
+        raise InputError(f"{name!r} is too like a name of the built-in sites. Choose another.")
+    if layer is not None and not _is_whole(layer, 0):
+        raise InputError(f"The site {name!r} has layer={layer!r:.80}. Give a number from 0 up.")
+    for axis, size in sizes.items():
+        if axis in ("prompt", "position", "mask", "site") or _near_miss(axis, AXES):
+            raise InputError(f"The site {name!r} cannot declare an axis {axis!r}. Rename it.")
+        is_keys = axis == "key_position"
+        if (size is not None or axis != list(sizes)[-1]) if is_keys else not _is_whole(size, 1):
+            raise InputError(
+                f"The site {name!r} has {axis}={size!r:.80}. Give each axis its size, and "
+                "key_position=None last if there are keys."
+            )
+
+
+def in_order(names: Collection[str]) -> tuple[str, ...]:
+    """Sort the built-in sites in order of computation, and any others after them by name."""
+    return (*(site for site in SITES if site in names), *sorted(set(names) - set(SITES)))
+
+
+def hook_name(site: str, layer: int | None) -> str:
+    """The TransformerLens spelling of a built-in site."""
+    return _HOOKS[site].format(layer)
+
+
+def _is_hook_name(name: str) -> bool:
+    return name.startswith(("blocks.", "hook_", "ln_final.")) or ".hook_" in name
+
+
+def _is_whole(value: object, least: int) -> bool:
+    return (
+        isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= least)
+    )
+
+
+def _near_miss(name: str, known: Collection[str]) -> str | None:
+    """The known name that another is a slip of the finger away from. Numbering one is no slip."""
+    if name in known or name.rstrip("0123456789_") in known:
+        return None
+    similar = [other for other in known if abs(len(other) - len(name)) <= 1]
+    return next(iter(difflib.get_close_matches(name.lower(), similar, n=1, cutoff=0.85)), None)

@@ -10,8 +10,8 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxinterp.errors import InputError
-from jaxinterp.learn.runs import Runs
-from jaxinterp.learn.settings import Rows, Settings, Split
+from jaxinterp.learn.runs import LearningRuns
+from jaxinterp.learn.settings import LearningSettings, Rows, Split
 from jaxinterp.learn.trials import Targets, Trial
 
 # They stay on the host between steps, so that a mesh's layout never changes what is compiled.
@@ -37,7 +37,7 @@ class Fit(NamedTuple):
 
 
 def fit_with_control(
-    runs: Runs, objective: Objective, split: Split, settings: Settings
+    runs: LearningRuns, objective: Objective, split: Split, settings: LearningSettings
 ) -> tuple[Fit, Fit]:
     """A fit to the true targets, and one to shuffled targets that is otherwise the same."""
 
@@ -75,7 +75,7 @@ def fit_with_control(
     return fit(Targets(runs.problem.scorer)), fit(runs.shuffled(split.shuffled(settings)))
 
 
-def _schedule(runs: Runs, split: Split, settings: Settings) -> Iterator[Rows]:
+def _schedule(runs: LearningRuns, split: Split, settings: LearningSettings) -> Iterator[Rows]:
     """Each step's prompts. The minibatches are fixed, and come in a new order at each pass."""
     minibatches = [split.training] if runs.together else split.minibatches(settings)
     generator, left = settings.generator("schedule"), list[int]()

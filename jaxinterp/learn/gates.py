@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxinterp.engine.boxes import axis_sizes
+from jaxinterp.engine.binding import Parts
 from jaxinterp.engine.ops import Op
-from jaxinterp.engine.regions import Region
 from jaxinterp.engine.slots import Slots
 from jaxinterp.nn.context import AnyArray
 from jaxinterp.nn.network import STATIC
 from jaxinterp.nn.products import einsum, wide
+from jaxinterp.resolve.requests import over_features
 from jaxinterp.sweeps.base_run import BaseRun
+from jaxinterp.sweeps.cells import Piece
 
 Gates = Float[AnyArray, " cell"]
 NO_CELL = -1
@@ -28,16 +29,18 @@ class _Piece:
     """The cells that lie in one region at one site and stage."""
 
     op: Op  # the edit of all of them
-    cells: Int[AnyArray, "position unit"]  # an axis that is not swept has size 1
+    cells: Int[AnyArray, "position *features"]  # an axis that is not swept has size 1
     at_position: Bool[AnyArray, "prompt slot position"]
 
-    def shares(self, gates: Gates) -> Float[Array, "prompt slot unit"]:
-        own = jnp.where(self.cells == NO_CELL, 0, gates[self.cells])
+    def shares(self, gates: Gates) -> Float[Array, "prompt slot *features"]:
+        by_cell = jnp.where(self.cells == NO_CELL, 0, gates[self.cells])
         # Two positions may be one token, which is then still edited once.
-        return jnp.minimum(einsum("bsp,pu->bsu", self.at_position.astype(own.dtype), own), 1)
+        return jnp.minimum(
+            einsum("bsp,p...->bs...", self.at_position.astype(by_cell.dtype), by_cell), 1
+        )
 
     def moved(self, start: Array, target: Array, gates: Gates) -> Array:
-        share = jnp.expand_dims(self.shares(gates), range(3, start.ndim))
+        share = self.shares(gates)
         assert self.op.mask is not None
         return jnp.where(self.op.mask, (1 - share) * start + share * target, start)
 
@@ -70,12 +73,12 @@ def gated_ops(
 ) -> tuple[Op, ...]:
     """With gates of 0 and 1, they are the edit within the union of the cells that are on."""
     pieces: dict[str, list[_Piece]] = defaultdict(list)
-    for site, own_stage, region, numbers in base.cells.pieces():
-        if own_stage != stage:
+    for piece in base.cells.pieces():
+        if piece.stage != stage:
             continue
-        cells = _by_unit(base, region, site, numbers)
-        for mask, columns in base.cells.joint_masks(region, site, stage, slots):
-            op = base.edit.op(site, stage, slots, from_first_change(base, slots, mask))
+        site, cells = piece.site, _over_features(piece)
+        for parts, columns in base.cells.joint_parts(piece, slots):
+            op = base.edit.op(site, stage, slots, from_first_change(base, slots, parts))
             if columns is None:
                 at_position = np.ones((1, 1, 1), bool)
             else:
@@ -88,16 +91,19 @@ def gated_ops(
 kept_ops = partial(gated_ops, keep=True)
 
 
-def from_first_change(base: BaseRun, slots: Slots, mask: np.ndarray) -> np.ndarray:
-    """A mask without the columns before any cell's first, for which no source has been read."""
-    reached = slots.columns >= base.cells.start.min()
-    return mask * np.expand_dims(reached, (0, *range(2, mask.ndim)))
+def from_first_change(base: BaseRun, slots: Slots, parts: Parts) -> Parts:
+    """Clear the columns before any cell's first, for which no source has been read."""
+    reached = slots.columns[None] >= base.cells.start.min()
+    return {anchor: mask & over_features(reached, mask.ndim - 2) for anchor, mask in parts.items()}
 
 
-def _by_unit(base: BaseRun, region: Region, site: str, numbers: np.ndarray) -> np.ndarray:
-    """Cells' numbers [position, swept unit], laid over all of the site's units."""
-    if (axis := base.cells.unit_axis) is None:
-        return numbers
-    cells = np.full((len(numbers), axis_sizes(region.spec, region.batch, site)[axis]), NO_CELL)
-    cells[:, base.cells.coords[axis]] = numbers
+def _over_features(piece: Piece) -> Int[np.ndarray, "position *features"]:
+    """Lay the cells' numbers over all units of the swept axes."""
+    sizes = piece.region.layout(piece.site).sizes_at(piece.stage).values()
+    shape = [
+        1 if each is None else size or 1 for each, size in zip(piece.units, sizes, strict=True)
+    ]
+    places = [[0] if units is None else units for units in piece.units]
+    cells = np.full((len(piece.numbers), *shape), NO_CELL)
+    cells[:, *np.ix_(*places)] = piece.numbers.reshape(len(cells), *map(len, places))
     return cells

@@ -1,6 +1,6 @@
 """`mask`: the few cells of a sweep that matter when they are edited together."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import xarray as xr
 from jaxtyping import Array, Bool, Float
 
 from jaxinterp.engine.jobs import open_job
-from jaxinterp.engine.metric import refuse_gradient
+from jaxinterp.engine.scoring import refuse_gradient
 from jaxinterp.engine.steady import steady_shapes
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.interventions.edits import Edit
@@ -18,12 +18,13 @@ from jaxinterp.interventions.prompts import PromptsLike
 from jaxinterp.learn.fitting import Objective, Parameters, fit_with_control
 from jaxinterp.learn.gates import gated_ops, kept_ops
 from jaxinterp.learn.results import Mask, held_out_scores
-from jaxinterp.learn.runs import Runs
-from jaxinterp.learn.settings import RANDOM_DRAWS, HeldOut, Settings, Split
+from jaxinterp.learn.runs import LearningRuns
+from jaxinterp.learn.settings import RANDOM_DRAWS, HeldOut, LearningSettings, Split
 from jaxinterp.learn.trials import Targets, Trial
-from jaxinterp.model import Model
+from jaxinterp.metrics import MetricLike
+from jaxinterp.model.api import Model
 from jaxinterp.sweeps.api import Over
-from jaxinterp.sweeps.problem import pose
+from jaxinterp.sweeps.problem import make_problem
 
 Goal = Literal["raise", "lower"]
 
@@ -38,7 +39,7 @@ def mask(
     edit: Edit,
     *,
     over: Over,
-    metric: Any,
+    metric: MetricLike,
     keep: bool = False,
     goal: Goal | None = None,
     penalty: float = 0.01,
@@ -62,9 +63,9 @@ def mask(
         optimizer: By default Adam, with a rate that falls from 0.2 to 0.02.
         seed: Fixes the split, the minibatches, the gates' noise and the controls.
     """
-    settings = Settings.checked(steps, batch_size, optimizer, seed)
+    settings = LearningSettings.checked(steps, batch_size, optimizer, seed)
     _check(keep, goal, penalty)
-    problem = pose(model, prompts, edit, over, metric, (), bos)
+    problem = make_problem(model, prompts, edit, over, metric, (), bos)
     if not problem.scorer.has_gradient:
         refuse_gradient(problem.scorer.name)
     split, cells = Split.of(problem, held_out, settings), problem.cells
@@ -79,7 +80,7 @@ def mask(
         return on, float(penalty) * on.sum()
 
     with steady_shapes(), open_job(problem.network, "learn", memory, progress) as job:
-        runs = Runs(problem, job)
+        runs = LearningRuns(problem, job)
         before, after = runs.scores(split.minibatches(settings), [None, whole], targets, 0.05)
         goal, slope = _aim(after - before, goal, keep, edit)
         objective = Objective(np.zeros(len(cells), np.float32), slope, gated, form)

@@ -10,10 +10,10 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Float
 
-from jaxinterp.arrays import NamedArray, named, sizes
 from jaxinterp.errors import InputError
 from jaxinterp.files import versioned
-from jaxinterp.learn.runs import Runs
+from jaxinterp.interventions.arrays import NamedArray, named, sizes
+from jaxinterp.learn.runs import LearningRuns
 from jaxinterp.learn.settings import Split
 from jaxinterp.learn.trials import Targets, Trial
 from jaxinterp.sweeps.problem import report_not_finite
@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 
 
 def held_out_scores(
-    runs: Runs,
+    runs: LearningRuns,
     split: Split,
     targets: Targets,
     learned: Trial,

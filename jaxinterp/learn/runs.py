@@ -13,22 +13,24 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxinterp.engine import costs
-from jaxinterp.engine.jobs import Chunk, Job, Need
-from jaxinterp.engine.measuring import Measurement
+from jaxinterp.engine.jobs import Chunk, Job, MemoryNeed
+from jaxinterp.engine.measurement import Measurement
 from jaxinterp.engine.readout import VOCAB_BLOCK
 from jaxinterp.errors import InputError
 from jaxinterp.learn.settings import Rows
 from jaxinterp.learn.trials import Scoring, Targets, Trial, TrialRun, Values
+from jaxinterp.nn.outline import outline
 from jaxinterp.nn.sharding import to_host
-from jaxinterp.sweeps.base_run import BaseRun, Keep
+from jaxinterp.sweeps.base_run import BaseRun, WhatToKeep
 from jaxinterp.sweeps.problem import Problem
 from jaxinterp.sweeps.savings import extent
 
 Result = TypeVar("Result")
 
 
-class Runs:
+class LearningRuns:
     def __init__(self, problem: Problem, job: Job) -> None:
+        outline(problem.network.spec).require_parts("ji.learn")
         if not problem.cells.live.any():
             raise InputError(
                 f"{problem.edit.edit!r:.200} cannot change the metric, so there is nothing to "
@@ -37,8 +39,8 @@ class Runs:
         self.problem, self.job = problem, job
         self.entry = int(problem.cells.entry.min())
         # A user's function sees all prompts at once, and so there are no minibatches.
-        self.together = problem.has_function or problem.scorer.whole
-        self._keep = Keep((self.entry,))
+        self.together = problem.has_function or problem.scorer.needs_full_batch
+        self._keep = WhatToKeep((self.entry,))
         # Half of the budget is for the work, and half is room for the runs that are kept.
         job.budget = self._budget = self._room = job.budget // 2
         self._kept: dict[tuple[bytes, bytes], BaseRun] = {}
@@ -74,13 +76,13 @@ class Runs:
         groups = [wanted] if self.together else groups
         for rows in groups:
             for chunk, values in self._map(rows, work, share / len(groups)):
-                found[:, chunk.own] = values[:, : chunk.real]
+                found[:, chunk.real_rows] = values[:, : chunk.real]
         return found[:, wanted]
 
     def shuffled(self, order: Rows) -> Targets:
         """Each prompt with the targets of the prompt at its place in `order`."""
         problem, scorer = self.problem, self.problem.scorer
-        if scorer.whole:
+        if scorer.needs_full_batch:
             # A function holds its own targets, so the prompts are moved to meet them.
             return Targets(scorer, moved=np.argsort(order))
         if scorer.readout.kind == "kl":
@@ -121,14 +123,14 @@ class Runs:
             self._kept[key], self._room = base, self._room - n_bytes
         return base
 
-    def _need(self, length: int) -> Need:
+    def _need(self, length: int) -> MemoryNeed:
         problem, network = self.problem, self.problem.network
         keys, slots = extent(problem, length)
         # Reversing a stage keeps its forward values beside their gradients.
         working = 2 * costs.stage_bytes(network, slots, keys + slots, problem.tapped)
         kept = costs.point_bytes(network, ["resid_pre", *problem.edit.sites], keys + slots)
         for_backward = (network.spec.layers + 1 - self.entry) * slots * kept
-        tokens = network.spec.vocab if problem.scorer.whole else VOCAB_BLOCK
+        tokens = network.spec.vocab if problem.scorer.needs_full_batch else VOCAB_BLOCK
         logits = 12 * len(problem.scorer.columns) * tokens * problem.scorer.needs_vocab
         held, fast = self._keep.shares(problem, length, working)
-        return Need(held + for_backward + logits, fast, together=self.together)
+        return MemoryNeed(held + for_backward + logits, fast, together=self.together)

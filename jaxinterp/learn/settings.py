@@ -22,14 +22,14 @@ RANDOM_DRAWS = 5  # the random control is the mean of so many
 
 
 @dataclass(frozen=True)
-class Settings:
+class LearningSettings:
     steps: int
     batch_size: int
     optimizer: optax.GradientTransformation
     seed: int
 
     @classmethod
-    def checked(cls, steps: int, batch_size: int, optimizer: Any, seed: int) -> "Settings":
+    def checked(cls, steps: int, batch_size: int, optimizer: Any, seed: int) -> "LearningSettings":
         require_whole("steps", steps, 1, MOST_STEPS)
         require_whole("batch_size", batch_size, 1, 2**32 - 1)
         require_whole("seed", seed, 0, 2**32 - 1)
@@ -54,7 +54,7 @@ class Split:
     count: int  # of all prompts. A copy of one that is held out may be in neither list.
 
     @classmethod
-    def of(cls, problem: Problem, held_out: HeldOut, settings: Settings) -> "Split":
+    def of(cls, problem: Problem, held_out: HeldOut, settings: LearningSettings) -> "Split":
         count, examples = len(problem.scorer.batch), _examples(problem)
         if isinstance(held_out, float | np.floating) and 0 < held_out < 1:
             chosen = _drawn(examples, float(held_out), settings.generator("split"))
@@ -68,13 +68,13 @@ class Split:
             )
         return cls(training, chosen, count)
 
-    def minibatches(self, settings: Settings) -> list[Rows]:
+    def minibatches(self, settings: LearningSettings) -> list[Rows]:
         """The training prompts, dealt out at random. The last is filled up from the first."""
         order = settings.generator("minibatches").permutation(self.training)
         size = min(settings.batch_size, len(order))
         return list(np.sort(np.resize(order, (math.ceil(len(order) / size), size))))
 
-    def shuffled(self, settings: Settings) -> Rows:
+    def shuffled(self, settings: LearningSettings) -> Rows:
         """Whose targets each prompt takes in the control. The held-out prompts keep their own."""
         order = np.arange(self.count)
         order[self.training] = settings.generator("shuffle").permutation(self.training)
@@ -94,7 +94,7 @@ def _examples(problem: Problem) -> Rows:
     if problem.edit.edit.kind == "patch" and source is not None:
         parts += [source.tokens, source.positions]
     if (targets := problem.scorer.readout.targets) is not None:
-        parts.append(targets.reshape(len(batch), -1))
+        parts.append(np.asarray(targets).reshape(len(batch), -1))
     return np.unique(np.hstack(parts), axis=0, return_inverse=True)[1].reshape(-1)
 
 

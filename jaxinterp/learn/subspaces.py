@@ -10,29 +10,26 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxinterp import metrics
-from jaxinterp.arrays import named
-from jaxinterp.engine.binding import slot_mask
-from jaxinterp.engine.boxes import axis_sizes
 from jaxinterp.engine.jobs import open_job
 from jaxinterp.engine.ops import Op
-from jaxinterp.engine.regions import Region
 from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.steady import steady_shapes
 from jaxinterp.errors import InputError
-from jaxinterp.interventions import sites
+from jaxinterp.interventions.arrays import named
 from jaxinterp.interventions.edits import patch
 from jaxinterp.interventions.prompts import PromptsLike
 from jaxinterp.interventions.selections import Selection, as_selection
 from jaxinterp.learn.fitting import Objective, fit_with_control
 from jaxinterp.learn.gates import from_first_change
 from jaxinterp.learn.results import Subspace, held_out_scores
-from jaxinterp.learn.runs import Runs
-from jaxinterp.learn.settings import RANDOM_DRAWS, HeldOut, Settings, Split, require_whole
+from jaxinterp.learn.runs import LearningRuns
+from jaxinterp.learn.settings import RANDOM_DRAWS, HeldOut, LearningSettings, Split, require_whole
 from jaxinterp.learn.trials import Targets, Trial
-from jaxinterp.model import Model, codec
+from jaxinterp.model.api import Model, codec
 from jaxinterp.nn.context import AnyArray
+from jaxinterp.resolve.regions import Region
 from jaxinterp.sweeps.base_run import BaseRun
-from jaxinterp.sweeps.problem import pose_each
+from jaxinterp.sweeps.problem import make_problems
 
 Directions = Float[AnyArray, "direction feature"]
 
@@ -68,7 +65,7 @@ def subspace(
         optimizer: By default Adam, with a rate that falls from 0.2 to 0.02.
         seed: Fixes the split, the minibatches, the first directions and the controls.
     """
-    settings = Settings.checked(steps, batch_size, optimizer, seed)
+    settings = LearningSettings.checked(steps, batch_size, optimizer, seed)
     batch = codec(model).batch(prompts, bos)
     axis, size = _space(Region(as_selection(where), model.spec, batch))
     require_whole("rank", rank, 1, size)
@@ -77,7 +74,7 @@ def subspace(
     edit = patch(where, source, subspace=named(_orthonormal(start), "direction", axis))
     # The whole edit is the one cell of a sweep with no axes.
     swept, metric = {"edit": {"patch": edit}}, metrics.log_prob(answers)
-    _, (problem,) = pose_each(model, prompts, swept, (), metric, (), bos)
+    _, (problem,) = make_problems(model, prompts, swept, (), metric, (), bos)
     split = Split.of(problem, held_out, settings)
     readout = replace(problem.scorer.readout, kind="accuracy")
     accuracy = Targets(replace(problem.scorer, name="accuracy", readout=readout))
@@ -87,7 +84,7 @@ def subspace(
         return whole._replace(values=np.asarray(_orthonormal(directions)))
 
     with steady_shapes(), open_job(problem.network, "learn", memory, progress) as job:
-        runs = Runs(problem, job)
+        runs = LearningRuns(problem, job)
         objective = Objective(
             start, -1.0, whole, lambda directions, _: (_orthonormal(directions), 0.0)
         )
@@ -99,10 +96,8 @@ def subspace(
 
 def _space(region: Region) -> tuple[str, int]:
     """The name and size of the axis that the directions lie along."""
-    last = {
-        site: sites.features(site)[-1] for site in region.require_any().sites if region.stages[site]
-    }
-    spaces = {(axis, axis_sizes(region.spec, region.batch, s)[axis]) for s, axis in last.items()}
+    last = {s: region.features(s)[-1] for s in region.require_any().sites if region.stages[s]}
+    spaces = {(axis, region.sizes(site)[axis]) for site, axis in last.items()}
     if len(spaces) > 1:
         raise InputError(
             f"The sites {list(last)} end in different axes, so they have no subspace in common. "
@@ -122,7 +117,7 @@ def _patch_ops(basis: Array | None, base: BaseRun, stage: int, slots: Slots) -> 
     edit = replace(base.edit, bases={} if basis is None else dict.fromkeys(base.edit.sites, basis))
 
     def op(site: str) -> Op:
-        mask = slot_mask(edit.region, site, stage, slots, edit.needs_readings(site))
-        return edit.op(site, stage, slots, from_first_change(base, slots, mask))
+        parts = from_first_change(base, slots, edit.parts(site, stage, slots))
+        return edit.op(site, stage, slots, parts)
 
     return tuple(op(site) for site in edit.sites if stage in edit.region.stages[site])

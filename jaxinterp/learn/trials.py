@@ -1,25 +1,24 @@
 """One pass under an edit that is being learned: forward from an unedited run, and back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxinterp.engine.backward import backward, spread
-from jaxinterp.engine.metric import ByPrompt, metric_on_host, metric_with_gradient
+from jaxinterp.engine.forward import INPUT
+from jaxinterp.engine.kept import take_slots
 from jaxinterp.engine.ops import Op
 from jaxinterp.engine.readout import AnyHidden, Hidden
-from jaxinterp.engine.scoring import Scorer
+from jaxinterp.engine.scoring import ByPrompt, Scorer, metric_on_host, metric_with_gradient
 from jaxinterp.engine.slots import Slots
-from jaxinterp.engine.step import Taps, compiled, recorded
+from jaxinterp.engine.step import Taps
 from jaxinterp.learn.settings import Rows
-from jaxinterp.nn.context import Context, Stream
+from jaxinterp.nn.context import Stream
 from jaxinterp.nn.sharding import to_host
-from jaxinterp.nn.transformer import forward
-from jaxinterp.sweeps.base_run import BaseRun, take_slots
+from jaxinterp.sweeps.base_run import BaseRun
 
 Values = Float[np.ndarray, "..."]
 
@@ -47,40 +46,31 @@ class TrialRun:
 
     def __init__(self, base: BaseRun, entry: int, trial: Trial) -> None:
         self.base, self.entry, self.trial = base, entry, trial
-        network, slots = base.network, base.slots([base.start])
-        stages, self.view = compiled(network, entry, network.spec.layers), slots.view(base.batch)
-        self.ops = {stage: trial.ops(trial.values, base, stage, slots) for stage in stages}
-        self.inputs, self.unedited = {entry: base.input(entry, slots)}, {}
-
-        def context_of(stage: int) -> Context:
-            return self._context(stage, ops=self.ops[stage])
-
-        for stage, output, context in forward(stages, self.inputs[entry], context_of):
-            self.inputs[stage + 1], self.unedited[stage] = output, recorded(context)
-        self.final = self.inputs[network.spec.layers + 1]
+        self.slots, layers = base.slots([base.start]), base.network.spec.layers
+        self.ops = {
+            s: trial.ops(trial.values, base, s, self.slots) for s in range(entry, layers + 1)
+        }
+        x = base.input(entry, self.slots)
+        self.kept = base.resumed(entry, x, self.slots, lambda s: self._taps(s, ops=self.ops[s]))
+        self.final = self.kept.values[layers + 1][INPUT]
 
     def reversed(self, seeds: Hidden) -> Values:
         """From the gradient at the scored slots of `final`, the gradient in the trial's values."""
 
-        def context_of(stage: int) -> Context:
+        def taps_of(stage: int) -> Taps:
             # As a background the ops precede the noting, so the slopes are at the edited values.
-            return self._context(stage, background=self.ops[stage])
+            return self._taps(stage, background=self.ops[stage])
 
-        network, total = self.base.network, None
-        gradient = spread(seeds, self.base.scored, self.final.shape[1])
-        for stage, slopes in backward(
-            network, self.entry, gradient, self.inputs.__getitem__, context_of
-        ):
+        field, values, parts = self.trial.field, self.trial.values, []
+        steps = self.kept.reversed(self.entry, seeds, self.base.scored, self.slots, taps_of)
+        for stage, slopes in steps:
             for op in self.ops[stage]:
-                given = self.unedited[stage][op.site], slopes[op.site].gradient
-                part = _through(self.trial.field, op, *given)
-                total = part if total is None else total + part
-        assert total is not None
-        return to_host(network.mesh, total)
+                unedited = self.kept.values[stage][op.site]
+                parts.append(_through(field, op, values, unedited, slopes[op.site].gradient))
+        return to_host(self.base.network.mesh, sum(parts[1:], parts[0]))
 
-    def _context(self, stage: int, **ops: Any) -> Context:
-        taps = Taps(note=tuple(op.site for op in self.ops[stage]), **ops)
-        return Context(self.view, taps, self.base.past.layers.get(stage))
+    def _taps(self, stage: int, **ops: Any) -> Taps:
+        return Taps(note=tuple(op.site for op in self.ops[stage]), **ops)
 
 
 class Scoring:
@@ -115,11 +105,6 @@ class Scoring:
 
 
 @jax.jit(static_argnums=0)
-def _through(field: str, op: Op, value: Array, gradient: Array) -> Array:
+def _through(field: str, op: Op, values: Values, x: Array, gradient: Array) -> Array:
     """The gradient in one field of an op, from what it edits and the gradient at its result."""
-
-    def edited(values: Array) -> Array:
-        changed: dict[str, Any] = {field: values}
-        return replace(op, **changed)(value)
-
-    return jax.vjp(edited, getattr(op, field))[1](gradient)[0]
+    return jax.vjp(lambda each: op.with_fields(**{field: each})(x), values)[1](gradient)[0]

@@ -4,7 +4,8 @@ import numpy as np
 import xarray as xr
 
 from jaxinterp.interventions.selections import at
-from jaxinterp.model import Model
+from jaxinterp.model.api import Model
+from jaxinterp.nn.outline import outline
 from jaxinterp.tasks import induction
 
 
@@ -14,6 +15,7 @@ def head_scores(model: Model, *, n: int = 8, length: int = 24, seed: int = 0) ->
     From each token of the second run, `induction` is the attention to the token after its first
     occurrence, `duplicate_token` to that occurrence, and `previous_token` to the token before it.
     """
+    outline(model.spec).require_parts("ji.lens.head_scores", heads=True)
     prompts = induction(model, n, length=length, seed=seed).prompts
     recorded = model.record(prompts, at("pattern", position=range(1 - length, 0)))
     pattern = np.asarray(recorded.unwrap("layer", "head", "prompt", "position", "key_position"))

@@ -11,14 +11,14 @@ import xarray as xr
 from jaxtyping import Array, Float, Int
 
 from jaxinterp.errors import InputError
-from jaxinterp.interventions import sites
 from jaxinterp.interventions.prompts import as_prompts
 from jaxinterp.interventions.selections import at
-from jaxinterp.model import Model, codec
-from jaxinterp.nn.block import Block
+from jaxinterp.model.api import Model, codec
+from jaxinterp.nn.block import Block, BlockParts
 from jaxinterp.nn.context import Heads, Stream
 from jaxinterp.nn.ends import FinalNorm, Unembedding
 from jaxinterp.nn.network import Packed
+from jaxinterp.nn.outline import outline
 from jaxinterp.nn.products import wide
 from jaxinterp.nn.sharding import to_host
 
@@ -45,6 +45,8 @@ def direct_attribution(
     Where logits are capped, as in Gemma 2, those parts sum to the logit before the cap. One more,
     `cap`, is what the cap adds, so that `logit` is still the model's own.
     """
+    declared = outline(codec(model).spec)
+    declared.require_parts("ji.lens.direct_attribution", heads=True, neurons=by_neuron)
     answers = _answer_ids(model, prompts, answers)
     if distractors is not None:
         distractors = _answer_ids(model, prompts, distractors)
@@ -52,7 +54,7 @@ def direct_attribution(
     wanted = ["z", "mlp_out", "resid_pre", "resid_post", *(["mlp_post"] if by_neuron else [])]
     where = functools.reduce(operator.or_, (at(site, position=[-1]) for site in wanted))
     values = {
-        site: value.unwrap(*sites.axes(site)).astype(wide(value.dtype))
+        site: value.unwrap(*declared.site(site).axes).astype(wide(value.dtype))
         for site, value in model.record(prompts, where).items()
     }
 
@@ -132,7 +134,7 @@ def _logit(
 def _shares(
     packed: Packed[Block], z: Heads, post: Array | None, reader: Stream
 ) -> tuple[Array, PerPrompt, Any]:
-    block = packed.unpack()
+    block = BlockParts(packed.unpack())
     by_neuron = None if post is None else block.neuron_shares(post, reader)
     return *block.head_shares(z, reader), by_neuron
 

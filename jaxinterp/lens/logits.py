@@ -10,20 +10,21 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array, Float, Int
 
-from jaxinterp.arrays import NamedArray, sizes
 from jaxinterp.engine import devices
-from jaxinterp.engine.jobs import Chunk, Need, open_job
-from jaxinterp.engine.labelled import as_recording, token_labels
-from jaxinterp.engine.origins import prompt_coordinates
+from jaxinterp.engine.jobs import Chunk, MemoryNeed, open_job
 from jaxinterp.errors import InputError, size_text, suggest
+from jaxinterp.interventions.arrays import NamedArray, sizes
 from jaxinterp.interventions.sites import FEATURES
 from jaxinterp.lens.vocabulary import Tokens, checked_indices, token_ids
-from jaxinterp.model import Model, codec
-from jaxinterp.nn.block import Block
+from jaxinterp.model.api import Model, codec
+from jaxinterp.nn.block import Block, BlockParts
 from jaxinterp.nn.context import AnyArray
 from jaxinterp.nn.ends import FinalNorm, Rows, Unembedding
 from jaxinterp.nn.network import Packed
+from jaxinterp.nn.outline import outline
 from jaxinterp.nn.sharding import replicate, split_work, to_host
+from jaxinterp.resolve.labelled import as_recording, token_labels
+from jaxinterp.resolve.origins import prompt_coordinates
 
 _LARGEST_RESULT = 4e9  # bytes
 
@@ -46,6 +47,7 @@ def residual(
     """
     recording = as_recording(stream, model.spec.layers)
     have = sizes(recording.values)
+    outline(model.spec).require_parts("ji.lens.residual")
     if have.get("embed") != model.spec.width or recording.values.positional_shape:
         raise InputError(
             f"The stream has the named axes {have}. Give a recording with an `embed` axis of "
@@ -87,6 +89,7 @@ def neurons(
     are as for `residual`.
     """
     spec, network = model.spec, model.network
+    outline(spec).require_parts("ji.lens.neurons", neurons=True)
     block = network.block(int(checked_indices(layer, spec.layers, "layer", single=True)))
     chosen = np.arange(spec.neurons)
     if neuron is not None:
@@ -169,9 +172,9 @@ def _read(
     need = _need(formed, width)
     with open_job(network, "lens") as job:
         for chunk, (logits, ranked) in job.map(np.ones(rows, int), lambda _: need, work):
-            values[chunk.own] = np.asarray(logits)[: chunk.real]
+            values[chunk.real_rows] = np.asarray(logits)[: chunk.real]
             if places is not None:
-                places[chunk.own] = np.asarray(ranked)[: chunk.real]
+                places[chunk.real_rows] = np.asarray(ranked)[: chunk.real]
     values = values.reshape(*vectors.shape[:-1], count)
     dims = [*axes, "vocab" if places is None else "rank"]
     id_dims = ["vocab"]
@@ -183,7 +186,7 @@ def _read(
     return xr.DataArray(values, dims=dims, coords=coords, name="logit")
 
 
-def _need(logits: int, width: int) -> Need:
+def _need(logits: int, width: int) -> MemoryNeed:
     """For one row that forms so many logits.
 
     Each chunk reads the whole unembedding, so it may be larger than a stage's temporaries. But it
@@ -192,7 +195,7 @@ def _need(logits: int, width: int) -> Need:
     device = devices.current()
     enough_rows = 16 * device.weight_read_tokens
     working = max(2 * logits, device.working_bytes // enough_rows)
-    return Need(held=8 * (logits + width), working=working)
+    return MemoryNeed(held=8 * (logits + width), working=working)
 
 
 @jax.jit
@@ -207,7 +210,7 @@ def _normed_rows(
 def _neuron_directions(
     packed: Packed[Block], final: Packed[FinalNorm]
 ) -> Float[Array, "neuron embed"]:
-    block = packed.unpack()
+    block = BlockParts(packed.unpack())
     vectors = block.neuron_directions(jnp.arange(block.mlp.down.kernel.shape[0]))
     return final.unpack().norm.direction(vectors).astype(jnp.float32)
 
@@ -216,7 +219,7 @@ def _neuron_directions(
 def _feature_directions(
     packed: Packed[Block], final: Packed[FinalNorm], chosen: Int[Array, " feature"], site: str
 ) -> Float[Array, "feature embed"] | None:
-    vectors = packed.unpack().feature_directions(site, chosen)
+    vectors = BlockParts(packed.unpack()).feature_directions(site, chosen)
     return None if vectors is None else final.unpack().norm.direction(vectors).astype(jnp.float32)
 
 

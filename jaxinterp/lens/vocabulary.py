@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxinterp.errors import InputError
-from jaxinterp.model import Model, codec
+from jaxinterp.model.api import Model, codec
 
 Tokens = Sequence[int | str] | np.ndarray
 

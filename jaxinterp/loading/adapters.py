@@ -67,7 +67,7 @@ class Merged:
         return hashlib.sha1(repr(parts).encode(), usedforsecurity=False).hexdigest()
 
 
-class Settings:
+class AdapterSettings:
     """An adapter_config.json, which is refused unless it describes plain LoRA."""
 
     def __init__(self, path: Path, origin: str) -> None:
@@ -120,9 +120,9 @@ class Settings:
 class Adapter:
     """The tensors of an adapter, under the keys of the base model's tensors that they change."""
 
-    def __init__(self, settings: Settings, path: Path, base: Spec) -> None:
+    def __init__(self, settings: AdapterSettings, path: Path, base: Spec) -> None:
         self.settings, self.base, self.family = settings, base, FAMILIES[base.family]
-        self.whole: dict[str, Tensor] = {}  # these replace the base's
+        self.replacements: dict[str, Tensor] = {}  # these replace the base's
         self.factors: dict[str, dict[str, Tensor]] = {}  # each holds "A" and "B"
         tensors = read_tensors(path)
         if not tensors:
@@ -140,16 +140,16 @@ class Adapter:
                 self.factors.setdefault(key, {})[factor["linear"] or factor["lookup"]] = tensor
             else:
                 leaf = tensor.name.rpartition(".")[2]
-                self.whole[self.family.key(f"{_module(tensor)}.{leaf}")] = tensor
+                self.replacements[self.family.key(f"{_module(tensor)}.{leaf}")] = tensor
 
     @property
     def spec(self) -> Spec:
         """The merged model's spec. Training may have added tokens, or untied the embeddings."""
         embed, unembed = self.family.embedding_keys
-        changed = self.whole.keys() | self.factors.keys()
+        changed = self.replacements.keys() | self.factors.keys()
         spec = replace(self.base, tied=self.base.tied and not changed & {embed, unembed})
-        if embed in self.whole and len(self.whole[embed].shape) == 2:
-            spec = replace(spec, vocab=self.whole[embed].shape[0])
+        if embed in self.replacements and len(self.replacements[embed].shape) == 2:
+            spec = replace(spec, vocab=self.replacements[embed].shape[0])
         return spec
 
     def apply(self, base: Mapping[str, Tensor]) -> dict[str, Tensor | Merged]:
@@ -158,7 +158,7 @@ class Adapter:
         embed, unembed = self.family.embedding_keys
         if self.base.tied and not self.spec.tied:
             tensors[embed] = tensors[unembed] = self._shared_embedding(base[embed])
-        for key, tensor in self.whole.items():
+        for key, tensor in self.replacements.items():
             if key not in tensors:
                 raise self._refusal(f"has the weight {tensor.name}, which the model lacks")
             tensors[key] = tensor
@@ -168,8 +168,9 @@ class Adapter:
     def _shared_embedding(self, original: Tensor) -> Tensor:
         """The one matrix of a tied model, which an adapter may have saved under either name."""
         for key in self.family.embedding_keys:
-            if key in self.whole and not self.settings.copies(_module(self.whole[key])):
-                return self.whole[key]
+            saved = self.replacements.get(key)
+            if saved is not None and not self.settings.copies(_module(saved)):
+                return saved
         return original
 
     def _merge(self, key: str, base: Tensor | None) -> Merged:

@@ -17,23 +17,24 @@ import numpy as np
 from jax.sharding import Mesh, Sharding
 from jax.typing import DTypeLike
 
-from jaxinterp import bundled
 from jaxinterp.errors import InputError, suggest
+from jaxinterp.files import bundled
 from jaxinterp.loading import sources
 from jaxinterp.loading.config import published_dtype
 from jaxinterp.loading.families import make_spec
 from jaxinterp.loading.tokenizer_files import load_tokenizer
 from jaxinterp.loading.weights import Index, WeightFiles
+from jaxinterp.nn.block import block_shapes
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.sharding import weight_sharding
-from jaxinterp.nn.spec import Spec, block_shapes, outer_shapes
+from jaxinterp.nn.spec import Spec, outer_shapes
 
 Shape = tuple[int, ...]
 OnHost = Callable[[Index], np.ndarray]  # gives the part of a weight that a device needs
 THREADS = min(16, os.cpu_count() or 1)
 
 
-class Place(NamedTuple):
+class WeightPlace(NamedTuple):
     """One weight of a network."""
 
     layer: int | None  # None outside the blocks
@@ -95,7 +96,7 @@ def read_network(files: sources.Fetched, dtype: DTypeLike | Mixed, mesh: Mesh | 
         )
     stored = WeightFiles(files.spec, files.weights, files.label)
 
-    def read(place: Place) -> OnHost:
+    def read(place: WeightPlace) -> OnHost:
         layer, name, shape, sharding = place
         kind = stored.published(layer, name) if asked is Mixed.mixed else asked
         whole = tuple(slice(None) for _ in shape)
@@ -153,7 +154,7 @@ def random_network(
     asked = check_dtype(dtype)
     kind = jnp.dtype("bfloat16") if asked is Mixed.mixed else asked
 
-    def draw(place: Place) -> OnHost:
+    def draw(place: WeightPlace) -> OnHost:
         layer, name, shape, _ = place
         value = random_weight(seed, layer, name, shape, kind)
         return lambda index: value[index]
@@ -206,18 +207,21 @@ def check_dtype(dtype: DTypeLike | Mixed) -> np.dtype | Mixed:
     return kind
 
 
-def _places(spec: Spec, mesh: Mesh | None) -> list[Place]:
+def _places(spec: Spec, mesh: Mesh | None) -> list[WeightPlace]:
     groups: dict[int | None, dict[str, Shape]] = {None: outer_shapes(spec)}
-    groups |= {layer: block_shapes(spec) for layer in range(spec.layers)}
+    groups |= {layer: block_shapes(spec, layer) for layer in range(spec.layers)}
     return [
-        Place(layer, name, shape, weight_sharding(mesh, spec, name))
+        WeightPlace(layer, name, shape, weight_sharding(mesh, spec, name))
         for layer, shapes in groups.items()
         for name, shape in shapes.items()
     ]
 
 
 def _network(
-    spec: Spec, dtype: np.dtype | Mixed, mesh: Mesh | None, weights: Iterable[tuple[Place, Any]]
+    spec: Spec,
+    dtype: np.dtype | Mixed,
+    mesh: Mesh | None,
+    weights: Iterable[tuple[WeightPlace, Any]],
 ) -> Network:
     outer: dict[str, Any] = {}
     blocks: tuple[dict[str, Any], ...] = tuple({} for _ in range(spec.layers))
@@ -228,15 +232,15 @@ def _network(
 
 
 def _on_devices(
-    places: list[Place], prepare: Callable[[Place], OnHost]
-) -> Iterator[tuple[Place, jax.Array]]:
+    places: list[WeightPlace], prepare: Callable[[WeightPlace], OnHost]
+) -> Iterator[tuple[WeightPlace, jax.Array]]:
     """Prepare weights on the host in parallel, and move each to its devices in turn.
 
     The threads work only a few weights ahead, which bounds the host's memory. They make no JAX
     arrays, since JAX's default device and 64-bit mode may be set for the caller's thread alone.
     """
 
-    def move(place: Place, prepared: Future[OnHost]) -> tuple[Place, jax.Array]:
+    def move(place: WeightPlace, prepared: Future[OnHost]) -> tuple[WeightPlace, jax.Array]:
         part = prepared.result()
         whole = tuple(slice(None) for _ in place.shape)
         if place.sharding is None:
@@ -248,7 +252,7 @@ def _on_devices(
         return place, weight.block_until_ready()
 
     pool = ThreadPoolExecutor(THREADS)
-    pending: deque[tuple[Place, Future[OnHost]]] = deque()
+    pending: deque[tuple[WeightPlace, Future[OnHost]]] = deque()
     try:
         for place in places:
             pending.append((place, pool.submit(prepare, place)))

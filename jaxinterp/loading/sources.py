@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from jaxinterp import bundled
 from jaxinterp.errors import InputError, suggest
+from jaxinterp.files import bundled
 from jaxinterp.loading import adapters
 from jaxinterp.loading.config import Config, read_json
 from jaxinterp.loading.families import make_spec, text_config
@@ -73,7 +73,7 @@ class Fetched:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadPlan:
     """What a source's small files say: all that can be known before a weight is fetched."""
 
     base: Source  # which holds the full weights: another source, for an adapter alone
@@ -81,7 +81,7 @@ class Plan:
     spec: Spec  # before an adapter changes it
     shards: list[str]  # of `base`
     warning: str | None
-    adapter: tuple[adapters.Settings, str] | None  # with the name of its weight file
+    adapter: tuple[adapters.AdapterSettings, str] | None  # with the name of its weight file
     tokenizer: Path | None
     end_ids: tuple[int, ...]
 
@@ -144,14 +144,14 @@ def fetch(source: Source) -> Fetched:
     )
 
 
-def fetch_adapter(source: Source, found: Plan) -> adapters.Adapter | None:
+def fetch_adapter(source: Source, found: LoadPlan) -> adapters.Adapter | None:
     if found.adapter is None:
         return None
     settings, file = found.adapter
     return adapters.Adapter(settings, source.fetch([file])[0], found.spec)
 
 
-def plan(source: Source) -> Plan:
+def plan(source: Source) -> LoadPlan:
     base, adapter = source, _choose_adapter(source)
     has_weights = source.files.keys() & {*SINGLE_FILES, *INDEXES} or _named_weights(source)
     if adapter is not None and not has_weights:
@@ -164,7 +164,7 @@ def plan(source: Source) -> Plan:
     tokenizer = _tokenizer_folder(source) or _tokenizer_folder(base)
     end_ids = _generation_end_ids(source) or _generation_end_ids(base)
     end_ids = end_ids or Config(config).token_ids("eos_token_id")
-    return Plan(base, config, spec, shards, warning, adapter, tokenizer, end_ids)
+    return LoadPlan(base, config, spec, shards, warning, adapter, tokenizer, end_ids)
 
 
 def choose_weights(source: Source) -> tuple[list[str], str | None]:
@@ -218,7 +218,7 @@ def _named_weights(source: Source) -> str:
     return Config(config).text("transformers_weights", "")
 
 
-def _choose_adapter(source: Source) -> tuple[adapters.Settings, str] | None:
+def _choose_adapter(source: Source) -> tuple[adapters.AdapterSettings, str] | None:
     files = [name for name in adapters.WEIGHT_FILES if name in source.files]
     if adapters.CONFIG_FILE not in source.files:
         if files:
@@ -227,7 +227,7 @@ def _choose_adapter(source: Source) -> tuple[adapters.Settings, str] | None:
                 raise InputError(f"{fault} Add that file to apply the adapter, or move it away.")
             warnings.warn(f"{fault} As in transformers, the adapter is not applied.", stacklevel=2)
         return None
-    settings = adapters.Settings(source.fetch([adapters.CONFIG_FILE])[0], source.label)
+    settings = adapters.AdapterSettings(source.fetch([adapters.CONFIG_FILE])[0], source.label)
     if not files:
         raise InputError(
             f"{source.label} has {adapters.CONFIG_FILE} but no {adapters.WEIGHT_FILES[0]}. Get "
@@ -236,7 +236,7 @@ def _choose_adapter(source: Source) -> tuple[adapters.Settings, str] | None:
     return settings, files[0]
 
 
-def _open_base(adapter: adapters.Settings) -> Source:
+def _open_base(adapter: adapters.AdapterSettings) -> Source:
     name, revision = adapter.base_model()
     lead = f"{adapter.origin} is an adapter for {name}"
     fix = f"base_model_name_or_path in its {adapters.CONFIG_FILE}"

@@ -7,7 +7,8 @@ from typing import Any
 from jaxinterp.errors import InputError
 from jaxinterp.loading.config import Config
 from jaxinterp.loading.rope import make_rope
-from jaxinterp.nn.spec import Attention, Spec
+from jaxinterp.nn.attention import AttentionSettings
+from jaxinterp.nn.spec import Spec
 
 ATTENTION = frozenset({"q", "k", "v", "o"})
 ACTIVATIONS: dict[str, Any] = {
@@ -109,9 +110,10 @@ def _as_gemma(c: Config, spec: Spec) -> Spec:
         return c.positive(key) if key in c.values else None
 
     scale, score_cap = c.positive("query_pre_attn_scalar") ** -0.5, cap("attn_logit_softcapping")
+    layers = (mixer for mixer in spec.mixers if isinstance(mixer, AttentionSettings))
     return replace(
         spec,
-        attention=tuple(replace(layer, scale=scale, cap=score_cap) for layer in spec.attention),
+        mixers=tuple(replace(layer, scale=scale, cap=score_cap) for layer in layers),
         activation=_activation(c, "hidden_activation", "gelu_pytorch_tanh"),
         wiring="sandwich",
         gains_less_one=True,
@@ -132,7 +134,7 @@ def gpt_neox(c: Config) -> Spec:
     for key in defaults:
         _require_as_read(c, key, settings[key], "rope_parameters")
     rotated = int(head_dim * min(Config(settings).positive("partial_rotary_factor"), 1))
-    attention = Attention(head_dim**-0.5, make_rope(settings, rotated, context))
+    attention = AttentionSettings(head_dim**-0.5, make_rope(settings, rotated, context))
     return Spec(
         family="gpt_neox",
         vocab=c.count("vocab_size"),
@@ -142,7 +144,7 @@ def gpt_neox(c: Config) -> Spec:
         kv_heads=heads,
         head_dim=head_dim,
         neurons=c.count("intermediate_size"),
-        attention=(attention,) * c.count("num_hidden_layers"),
+        mixers=(attention,) * c.count("num_hidden_layers"),
         activation=_activation(c, "hidden_act", "gelu"),
         gated=False,
         norm="layer",
@@ -157,10 +159,10 @@ def gpt2(c: Config) -> Spec:
     spec = _gpt(c, context=1024, tied=True)
     scale = spec.head_dim**-0.5 if c.flag("scale_attn_weights", True) else 1.0
     by_layer = c.flag("scale_attn_by_inverse_layer_idx", False)
-    attention = tuple(Attention(scale / (i + 1) if by_layer else scale) for i in range(spec.layers))
-    return replace(
-        spec, attention=attention, biases=spec.biases | ATTENTION, learned_positions=True
+    attention = tuple(
+        AttentionSettings(scale / (i + 1) if by_layer else scale) for i in range(spec.layers)
     )
+    return replace(spec, mixers=attention, biases=spec.biases | ATTENTION, learned_positions=True)
 
 
 def gptj(c: Config) -> Spec:
@@ -170,7 +172,7 @@ def gptj(c: Config) -> Spec:
     rope = replace(make_rope({"rope_theta": 1e4}, rotated, spec.context), interleaved=True)
     return replace(
         spec,
-        attention=(Attention(spec.head_dim**-0.5, rope),) * spec.layers,
+        mixers=(AttentionSettings(spec.head_dim**-0.5, rope),) * spec.layers,
         wiring="parallel_one_norm",
         biases=spec.biases | {"unembed"},
     )
@@ -190,7 +192,7 @@ def _gpt(c: Config, *, context: int, tied: bool) -> Spec:
         kv_heads=heads,
         head_dim=_divide(width, heads, "the width"),
         neurons=c.count("n_inner", 4 * width),
-        attention=(Attention(1.0),) * c.count("n_layer"),
+        mixers=(AttentionSettings(1.0),) * c.count("n_layer"),
         activation=_activation(c, "activation_function", "gelu_new"),
         gated=False,
         norm="layer",
@@ -224,7 +226,7 @@ def _gated(
 
     is_by_kind = c.table("rope_parameters").keys() & LAYER_KINDS
 
-    def attention(window: int | None) -> Attention:
+    def attention(window: int | None) -> AttentionSettings:
         sliding = window is not None
         base = window_theta if sliding and window_theta else c.positive("rope_theta", theta)
         if scale_windows and (c.table("rope_scaling") or not is_by_kind):
@@ -234,7 +236,7 @@ def _gated(
         for part in (c, Config(settings)):
             if part.number("partial_rotary_factor", 1) != 1:
                 raise part.wrong("partial_rotary_factor", "1 in this family")
-        return Attention(head_dim**-0.5, make_rope(settings, head_dim, context), window)
+        return AttentionSettings(head_dim**-0.5, make_rope(settings, head_dim, context), window)
 
     return Spec(
         family=c.text("model_type"),
@@ -245,7 +247,7 @@ def _gated(
         kv_heads=kv_heads,
         head_dim=head_dim,
         neurons=c.count("intermediate_size"),
-        attention=tuple(map(attention, windows)),
+        mixers=tuple(map(attention, windows)),
         activation=_activation(c, "hidden_act", "silu"),
         norm_eps=c.number("rms_norm_eps", eps),
         biases=ATTENTION if c.flag("attention_bias", False) else frozenset(),

@@ -12,6 +12,7 @@ from jaxinterp.interventions.prompts import (
     Prompts,
     as_prompts,
     per_prompt,
+    require_same_order,
     token_ids,
     without_padding,
 )
@@ -89,6 +90,7 @@ class Codec:
                 "The answers are a column of integers, which may be numbers or token ids. Give "
                 "column.astype(str) for numbers, or column.tolist() for token ids."
             )
+        require_same_order(prompts._index, given, "The answers")
         result, lengths = [], batch.lengths
         for row, answer in enumerate(per_prompt(given, len(prompts), "The answers")):
             what = f"The answer to prompt {row}"

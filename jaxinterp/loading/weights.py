@@ -17,9 +17,10 @@ from jaxinterp.loading.adapters import Adapter, Merged
 from jaxinterp.loading.families import FAMILIES, VISION
 from jaxinterp.loading.pickles import read_tensors
 from jaxinterp.loading.tensors import FLOATS, SLAB, Tensor
+from jaxinterp.nn.block import block_shapes
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.sharding import to_host
-from jaxinterp.nn.spec import LESS_ONE, Spec, block_shapes, outer_shapes
+from jaxinterp.nn.spec import LESS_ONE, Spec, outer_shapes
 
 BUFFERS = re.compile(r".*\.((attn|attention)\.(bias|masked_bias)|inv_freq|embed_positions)")
 Index = tuple[slice, ...]
@@ -34,7 +35,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredWeight:
     """Where one of our weights is stored."""
 
     key: str  # without the family's prefix
@@ -62,7 +63,7 @@ class Entry:
         return matrix.reshape(*lead, groups, 3, -1)[..., part, :].reshape(*lead, -1)
 
 
-def entries(spec: Spec) -> Iterator[tuple[tuple[int | None, str], Entry]]:
+def entries(spec: Spec) -> Iterator[tuple[tuple[int | None, str], StoredWeight]]:
     """Every weight, by layer (None outside the blocks) and name."""
     family = FAMILIES[spec.family]
 
@@ -73,17 +74,17 @@ def entries(spec: Spec) -> Iterator[tuple[tuple[int | None, str], Entry]]:
 
     for name, shape in outer_shapes(spec).items():
         module, leaf = split(name)
-        yield (None, name), Entry(f"{family.outer[module]}.{leaf}", shape)
-    for name, shape in block_shapes(spec).items():
+        yield (None, name), StoredWeight(f"{family.outer[module]}.{leaf}", shape)
+    in_blocks = ((i, *each) for i in range(spec.layers) for each in block_shapes(spec, i).items())
+    for layer, name, shape in in_blocks:
         module, leaf = split(name)
         fused = None
         if family.fused != "none" and module in ("q", "k", "v"):
             fused = spec.heads if family.fused == "head, part, dim" else 1, "qkv".index(module)
             shape = (*shape[:-1], 3 * shape[-1])
         stored = shape[::-1] if family.transposed else shape
-        for layer in range(spec.layers):
-            key = f"{family.layers}.{layer}.{family.block[module]}.{leaf}"
-            yield (layer, name), Entry(key, stored, family.transposed, fused)
+        key = f"{family.layers}.{layer}.{family.block[module]}.{leaf}"
+        yield (layer, name), StoredWeight(key, stored, family.transposed, fused)
 
 
 class WeightFiles:
@@ -173,7 +174,7 @@ def _check(spec: Spec, tensors: Mapping[str, Tensor | Merged], origin: str) -> N
 class Outgoing:
     """One tensor of a checkpoint, while its values are still on the devices."""
 
-    entry: Entry
+    entry: StoredWeight
     parts: list[jax.Array]  # one weight, or q, k and v
     mesh: Mesh | None
 

@@ -1,5 +1,7 @@
-"""A dictionary as users hold it, and the network that has it attached."""
+"""Define `Dictionary`, which users hold, and attach one to a network as a new site."""
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -122,6 +124,13 @@ def summary(coding: Coding) -> str:
     return f"{coding.size:,} features{kept} {place} {coding.writes}"
 
 
+def check_name(name: str, taken: Collection[str] = ()) -> None:
+    """Refuse a name that a dictionary cannot have."""
+    sites.check_declared(name, None, {})
+    if name in sites.SITES or name in taken:
+        raise InputError(f"{name!r} is a name of the model's own sites. Choose another.")
+
+
 def attached(network: Network, dictionary: Dictionary, name: str, model_name: str = "") -> Network:
     """The network with the dictionary's features as the site `name`."""
     if not isinstance(dictionary, Dictionary):
@@ -130,13 +139,14 @@ def attached(network: Network, dictionary: Dictionary, name: str, model_name: st
             f"{dictionary!r:.80}."
         )
     spec = network.spec
+    outline(spec).require_parts("model.attach")
+    check_name(name, outline(spec).sites.keys() - outline(spec).dictionary_sites)
     coding = _fitted(replace(dictionary.coding, name=name), spec)
     require_same_model(dictionary.training.model, model_name, spec)
     coding, weights = settled(coding, dictionary.training, spec), dictionary.weights
     if not _is_abstract(network):
         weights = unfolded(weights, coding, dictionary.training, network)
     _check_beside(coding, spec.dictionaries)
-    sites.declare_dictionary(name)
     blocks = list(network.blocks)
     blocks[coding.layer] = blocks[coding.layer] | {
         coding.key(part): _placed(network, weight) for part, weight in weights.items()
@@ -156,7 +166,7 @@ def _is_abstract(network: Network) -> bool:
 
 
 def _placed(network: Network, weight: np.ndarray) -> Any:
-    """Each device gets a whole copy. A network that is only being planned gets its shape."""
+    """Put a whole copy of a weight on each device, or give its shape to a network being planned."""
     if _is_abstract(network):
         return jax.ShapeDtypeStruct(weight.shape, weight.dtype)
     sharding = weight_sharding(network.mesh, network.spec, "dictionary")
@@ -164,7 +174,7 @@ def _placed(network: Network, weight: np.ndarray) -> Any:
 
 
 def _fitted(coding: Coding, spec: Spec) -> Coding:
-    """With its points as this model has them. Refuses a dictionary of another model."""
+    """Rename a dictionary's points to those of this model, and refuse one that does not fit it."""
     if coding.layer >= spec.layers:
         raise InputError(
             f"The dictionary is for layer {coding.layer}, but this model has the layers 0 to "
@@ -176,9 +186,9 @@ def _fitted(coding: Coding, spec: Spec) -> Coding:
             "before its first layer. A dictionary can only be attached within a layer."
         )
     declared = outline(spec)
-    block, same = declared.block, {"embed": "resid_pre"}
+    block, same = declared.blocks[coding.layer], {"embed": "resid_pre"}
     norms = {
-        ATTN_UNNORMED: block.after_attention,
+        ATTN_UNNORMED: block.after_mixer,
         MLP_UNNORMED: block.after_mlp,
         MLP_NORMALIZED: block.before_mlp,
     }
@@ -186,12 +196,16 @@ def _fitted(coding: Coding, spec: Spec) -> Coding:
     reads, writes = (same.get(point, point) for point in (coding.reads, coding.writes))
     for verb, point, width in (("reads", reads, coding.inputs), ("writes", writes, coding.outputs)):
         site = NEAREST_SITE.get(point, point)
-        if site not in declared.sites:
-            raise InputError(f"{spec.family} {sites.WHY_ABSENT[site]}")
-        if width != declared.entries(site, 0):
+        layout = declared.site(site)
+        if coding.layer not in layout.stages:
+            raise InputError(
+                f"Layer {coding.layer} has no {site!r}. The layers {layout.stages} do."
+            )
+        size = math.prod(each or 0 for each in layout.sizes_at(coding.layer).values())
+        if width != size:
             raise InputError(
                 f"The dictionary {verb} vectors of width {width}, but this model's {point!r} has "
-                f"width {declared.entries(site, 0)}. Attach it to the model that it was trained on."
+                f"width {size}. Attach it to the model that it was trained on."
             )
     return replace(coding, reads=reads, writes=writes)
 

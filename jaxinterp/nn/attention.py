@@ -1,26 +1,62 @@
-"""Attention, from the normed stream to the sum of the heads' outputs."""
+"""Compute attention: project queries, keys and values, mix the values, and sum the heads' outputs.
 
-from collections.abc import Callable
+Queries are scored a block at a time unless `scores` or `pattern` is tapped. No mask is stored: who
+sees whom follows from `context.view`.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from jaxinterp.nn.context import Context, Heads, KeysValues, Places, Stream
+from jaxinterp.nn.context import Context, Heads, Places, Stream
 from jaxinterp.nn.linear import Linear
 from jaxinterp.nn.norm import Norm
 from jaxinterp.nn.products import capped, einsum, product, wide
 from jaxinterp.nn.rope import rotate, rotated_entries
 from jaxinterp.nn.site import Site, Tap
-from jaxinterp.nn.spec import Attention as Settings
-from jaxinterp.nn.spec import Spec, Weights
+from jaxinterp.nn.spec import Rope, Shapes, Spec, Weights, gain_name, with_biases
+from jaxinterp.nn.sublayer import Mixer
 
-KEYS_VALUES = "keys_values"  # the point at which a tap sees the slots' own `KeysValues`
 SCORES_AT_ONCE = 2**20  # for each head of each prompt, so that memory is linear in length
 
 Scores = Float[Array, "prompt head slot key"]
 Streams = Float[Array, "node prompt slot embed"]
+
+
+@dataclass(frozen=True)
+class AttentionSettings:
+    """The parts of attention that may differ from layer to layer."""
+
+    scale: float  # multiplies q . k
+    rope: Rope | None = None
+    window: int | None = None  # a query sees this many tokens, its own included
+    cap: float | None = None  # a score s becomes cap * tanh(s / cap)
+
+    def shapes(self, spec: Spec) -> Shapes:
+        """Heads are outermost in a matrix's axis."""
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        matrices: Shapes = {"q": (spec.width, queries), "k": (spec.width, keys)}
+        shapes = with_biases(spec, matrices | {"v": (spec.width, keys), "o": (queries, spec.width)})
+        if spec.qk_norm != "none":
+            for name, size in (("q_norm", queries), ("k_norm", keys)):
+                per_head = spec.qk_norm == "per_head"
+                shapes[gain_name(spec, name)] = (spec.head_dim if per_head else size,)
+        return shapes
+
+    def build(self, spec: Spec, weights: Weights) -> "Attention":
+        return Attention(spec, self, weights)
+
+
+class KeysValues(NamedTuple):
+    """One layer's rotated keys and its values: attention's `LayerPast`."""
+
+    keys: Float[Array, "prompt kv_head key head_dim"]
+    values: Float[Array, "prompt kv_head key head_dim"]
 
 
 def queries_at_once(slots: int, keys: int) -> int:
@@ -33,8 +69,11 @@ class Projection(nnx.Module):
 
     def __init__(self, spec: Spec, weights: Weights, name: str, heads: int) -> None:
         def site(site_name: str) -> Site:
-            sizes = {"head": heads, "head_dim": spec.head_dim}
-            return Site(site_name, unmixed=True, feeds_keys=name != "q", **sizes)
+            if name == "q":
+                return Site.own_token(
+                    site_name, is_before_mixing=True, head=heads, head_dim=spec.head_dim
+                )
+            return Site.before_mixer(site_name, head=heads, head_dim=spec.head_dim)
 
         normed = name != "v" and spec.qk_norm != "none"
         self.linear = Linear(weights, name, reads="attn_in")
@@ -51,10 +90,10 @@ class Projection(nnx.Module):
         """As if each head read a stream of its own."""
         if self.norm_spans_heads:
             # Each head then needs the whole projection of its own stream.
-            def own(head: Array, stream: Stream) -> Array:
+            def one_head(head: Array, stream: Stream) -> Array:
                 return self(stream, Tap())[:, :, head]
 
-            return jax.vmap(own, out_axes=2)(jnp.arange(self.heads), streams)
+            return jax.vmap(one_head, out_axes=2)(jnp.arange(self.heads), streams)
         kernel = self.linear.kernel[...].reshape(streams.shape[-1], self.heads, -1)
         y = product("hbse,ehd->bshd", streams, kernel)
         if self.linear.bias is not None:
@@ -69,26 +108,28 @@ class Projection(nnx.Module):
         return self.site(y, tap)
 
 
-class Attention(nnx.Module):
-    def __init__(self, spec: Spec, settings: Settings, weights: Weights) -> None:
+class Attention(Mixer):
+    SENDERS = ("z", "head_out")
+    RECEIVERS = ("q", "k", "v", "q_unnormed", "k_unnormed")
+
+    def __init__(self, spec: Spec, settings: AttentionSettings, weights: Weights) -> None:
         self.settings = nnx.static(settings)
         self.q = Projection(spec, weights, "q", spec.heads)
         self.k = Projection(spec, weights, "k", spec.kv_heads)
         self.v = Projection(spec, weights, "v", spec.kv_heads)
-        self.scores = Site("scores", head=spec.heads, key_position=None)
-        self.pattern = Site("pattern", head=spec.heads, key_position=None)
-        self.z = Site("z", head=spec.heads, head_dim=spec.head_dim)
-        self.head_out = Site("head_out", head=spec.heads, embed=spec.width)
+        self.scores = Site.own_token("scores", head=spec.heads, key_position=None)
+        self.pattern = Site.own_token("pattern", head=spec.heads, key_position=None)
+        self.z = Site.own_token("z", head=spec.heads, head_dim=spec.head_dim)
+        self.head_out = Site.own_token("head_out", head=spec.heads, embed=spec.width)
         self.o = Linear(weights, "o", reads="z")
 
-    def keys_values(self, x: Stream, context: Context) -> KeysValues:
-        """What other tokens read of the slots."""
+    def past_of(self, x: Stream, context: Context) -> KeysValues:
         k, v = self.k(x, context.tap), self.v(x, context.tap)
-        return context.tap(KEYS_VALUES, self._prepared(k, v, context.view.slots))
+        return self._prepared(k, v, context.view.slots)
 
-    def __call__(self, x: Stream, own: KeysValues, context: Context) -> Stream:
+    def __call__(self, x: Stream, own_past: KeysValues, context: Context) -> Stream:
         tap = context.tap
-        z = self.z(self._attend(self.q(x, tap), own, context), tap)
+        z = self.z(self._attend(self.q(x, tap), own_past, context), tap)
         merged = self.merge(z, tap)
         if tap.wants(self.head_out.name):
             return self.head_out(self.head_outputs(z), tap).sum(2) + self.o.offset
@@ -109,8 +150,40 @@ class Attention(nnx.Module):
         """`z`, from one stream for each query, then each key, then each value."""
         for_q, for_k, for_v = jnp.split(streams, [self.q.heads, self.q.heads + self.k.heads])
         k, v = self.k.separately(for_k), self.v.separately(for_v)
-        own = self._prepared(k, v, context.view.slots)
-        return self._attend(self.q.separately(for_q), own, context)
+        slot_past = self._prepared(k, v, context.view.slots)
+        return self._attend(self.q.separately(for_q), slot_past, context)
+
+    @property
+    def summary(self) -> str:
+        return "attention"
+
+    def resume_points(self, site: str) -> tuple[str, ...]:
+        return ("z",) if site in self.SENDERS else ()
+
+    def flops(self, known: Collection[str]) -> int:
+        return self.o.flops if "z" in known else super().flops(known)
+
+    @property
+    def past_flops(self) -> int:
+        return self.k.linear.flops + self.v.linear.flops
+
+    @property
+    def past_entries(self) -> int:
+        return 2 * self.k.linear.kernel.shape[1]
+
+    @property
+    def pair_flops(self) -> int:
+        """The two products, and the softmax, which takes as long as 64 more entries would."""
+        return 4 * (self.o.kernel.shape[0] + 64 * self.q.heads)
+
+    def temporaries(self, tapped: Collection[str]) -> int:
+        z, width = self.o.kernel.shape
+        return 6 * z + (2 * self.q.heads * width if "head_out" in tapped else 0)
+
+    def pair_bytes(self, slots: int, keys: int, tapped: Collection[str]) -> int:
+        """Three arrays of float32 scores: raw, masked and after the softmax."""
+        is_whole = "scores" in tapped or "pattern" in tapped
+        return 12 * self.q.heads * keys * (slots if is_whole else queries_at_once(slots, keys))
 
     def _prepared(self, k: Heads, v: Heads, places: Places) -> KeysValues:
         k = rotate(self.settings.rope, k, places.position)
@@ -134,11 +207,11 @@ class Attention(nnx.Module):
         rotated = rotated_entries(self.settings.rope)
         return None if rotated == bias.shape[1] else bias.at[:, :rotated].set(0)
 
-    def _attend(self, q: Heads, own: KeysValues, context: Context) -> Heads:
+    def _attend(self, q: Heads, slot_past: KeysValues, context: Context) -> Heads:
         view, tap = context.view, context.tap
         q = rotate(self.settings.rope, q, view.slots.position)
         # The past is never joined to the slots' own keys, since that would copy it.
-        sources = [own] if context.past is None else [context.past, own]
+        sources = [slot_past] if context.past is None else [context.past, slot_past]
 
         def attend(q: Heads, places: Places) -> Heads:
             seen = places.sees(view.keys, self.settings.window)[:, None]
@@ -192,10 +265,10 @@ def _scores(q: Heads, sources: list[KeysValues]) -> Scores:
 
 def _weighted_values(pattern: Scores, sources: list[KeysValues]) -> Heads:
     prompts, heads, slots, keys = pattern.shape
-    own = sources[-1].values
-    folded = pattern.astype(own.dtype).reshape(prompts, own.shape[1], -1, keys)
-    in_past = keys - own.shape[2]
-    z = einsum("bgst,bgtd->bgsd", folded[..., in_past:], own)
+    slot_values = sources[-1].values
+    folded = pattern.astype(slot_values.dtype).reshape(prompts, slot_values.shape[1], -1, keys)
+    in_past = keys - slot_values.shape[2]
+    z = einsum("bgst,bgtd->bgsd", folded[..., in_past:], slot_values)
     if in_past:
         z = z + einsum("bgst,bgtd->bgsd", folded[..., :in_past], sources[0].values)
     return z.reshape(prompts, heads, slots, -1).swapaxes(1, 2)

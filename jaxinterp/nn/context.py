@@ -1,11 +1,11 @@
-"""What a stage is given beside its input: where its tokens stand, the past, and the tap."""
+"""Define what a stage is given beside its input: where its tokens stand, the past, and the tap."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxinterp.nn.site import Tap
 
@@ -17,12 +17,10 @@ Heads = Float[Array, "prompt slot head head_dim"]
 
 PAST = -2  # the run of a key that an earlier pass computed
 
-
-class KeysValues(NamedTuple):
-    """One layer's rotated keys and its values."""
-
-    keys: Float[Array, "prompt kv_head key head_dim"]
-    values: Float[Array, "prompt kv_head key head_dim"]
+# What one layer's mixer keeps of each token for later ones, such as its key and its value: any
+# pytree of arrays [prompt, head, token, size]. The engine only ever cuts and joins them by token.
+LayerPast: TypeAlias = PyTree[Float[Array, "prompt head token size"]]
+PAST_POINT = "past"  # the point at which a tap sees the `LayerPast` of the slots themselves
 
 
 class Places(NamedTuple):
@@ -56,28 +54,28 @@ class Places(NamedTuple):
         return seen | (same_run & (keys.column == query.column))
 
 
-class View(NamedTuple):
+class Visibility(NamedTuple):
     """The places of the tokens being computed (the slots), and of all that they may attend to."""
 
     slots: Places
     keys: Places  # the past's, if there is one, and then the slots' own
 
     @classmethod
-    def causal(cls, prompts: int, length: int) -> "View":
+    def causal(cls, prompts: int, length: int) -> "Visibility":
         places = Places.in_order(prompts, length)
         return cls(places, places)
 
 
 class Context(NamedTuple):
-    view: View
+    view: Visibility
     tap: Tap
-    past: KeysValues | None = None
+    past: LayerPast | None = None
     keep: Int[AnyArray, " kept"] | None = None  # the only slots whose output is needed
 
     def narrowed(self, *streams: Stream) -> tuple["Context", list[Stream]]:
-        """This context and some streams, with the slots in `keep` alone."""
+        """Narrow this context and some streams to the slots in `keep`."""
         if self.keep is None:
             return self, list(streams)
-        view = View(self.view.slots.take(self.keep), self.view.keys)
+        view = Visibility(self.view.slots.take(self.keep), self.view.keys)
         context = Context(view, self.tap.at_slots(self.keep), self.past)
         return context, [stream[:, self.keep] for stream in streams]

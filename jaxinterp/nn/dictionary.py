@@ -37,9 +37,9 @@ Outputs = Float[Array, "prompt slot out"]
 PerToken = Float[Array, "prompt slot 1"]
 
 
-def after_autoencoders(point: str) -> str:
-    """The point where `point` is recorded. A pass has it only if it runs an autoencoder there."""
-    return f"{point} after autoencoders"
+# A point is recorded after its autoencoders. A pass that runs one there has a second point for that
+# place, whose name ends in this.
+AFTER_AUTOENCODERS = " after autoencoders"
 
 
 class Coder(nnx.Module):
@@ -50,12 +50,9 @@ class Coder(nnx.Module):
         self.encoder = nnx.Param(weights[coding.key("encoder")])
         self.encoder_bias = nnx.Param(weights[coding.key("encoder_bias")])
         self.threshold = parameter(weights, coding.key("threshold"))
-        self.features = Site(
-            coding.name,
-            unmixed=coding.reads in _BEFORE_ATTENTION,
-            feeds_keys=coding.writes in _BEFORE_ATTENTION,
-            feature=coding.size,
-        )
+        self.features = Site(coding.name, feature=coding.size)
+        self.features.is_before_mixing = coding.reads in _BEFORE_ATTENTION
+        self.features.is_read_by_later_tokens = coding.writes in _BEFORE_ATTENTION
         self.decoder = nnx.Param(weights[coding.key("decoder")])
         self.decoder_bias = nnx.Param(weights[coding.key("decoder_bias")])
         self.skip = parameter(weights, coding.key("skip"))
@@ -148,9 +145,8 @@ class WithCoders(Tap):
         for coder in readers:
             if not coder.coding.transcodes:
                 value = self._written(coder.coding, value, *coder(value, self.tap))
-                self.tap.revise(point, value)
         if any(not coder.coding.transcodes for coder in readers):
-            value = self.tap(after_autoencoders(point), value)
+            value = self.tap(point + AFTER_AUTOENCODERS, value)
         for coder in readers:
             if coder.coding.transcodes:
                 self.waiting[coder.coding.name] = coder(value, self.tap)

@@ -26,7 +26,7 @@ class Embedding(nnx.Module):
         self.table = nnx.Param(weights["embed"])
         self.mixed = mixed  # the stream is then float32, whatever the weights are
         self.scale = spec.embed_scale
-        self.embed = Site("embed", feeds_keys=True, embed=spec.width)
+        self.embed = Site.before_mixer("embed", embed=spec.width)
         self.positions = parameter(weights, "positions")
 
     def __call__(self, tokens: Int[Array, "prompt slot"], context: Context) -> Stream:
@@ -43,7 +43,7 @@ class FinalNorm(nnx.Module):
 
     def __init__(self, spec: Spec, weights: Weights) -> None:
         self.norm = Norm(spec, weights, "final_norm")
-        self.final_norm = Site("final_norm", embed=spec.width)
+        self.final_norm = Site.own_token("final_norm", embed=spec.width)
 
     def __call__(self, x: Stream, context: Context) -> Stream:
         context, (x,) = context.narrowed(x)
@@ -58,7 +58,7 @@ class Rows(NamedTuple):
     bias: Float[Array, " *token"]
 
 
-class Span(NamedTuple):
+class VocabRange(NamedTuple):
     """Consecutive tokens. The first may be traced."""
 
     first: Int[Array, ""]
@@ -66,10 +66,10 @@ class Span(NamedTuple):
 
 
 # All tokens, a span, a list, or each prompt's own at each scored position.
-Tokens = None | Span | Int[Array, " token"] | Int[Array, "prompt scored token"]
+Tokens = None | VocabRange | Int[Array, " token"] | Int[Array, "prompt scored token"]
 
 
-class Anchor(NamedTuple):
+class UneditedLogits(NamedTuple):
     """The unedited run, for the difference form. It has all tokens' logits, before any cap."""
 
     hidden: Float[Array, "prompt 1 scored embed"]
@@ -80,7 +80,7 @@ class Anchor(NamedTuple):
     def logits_of(self, tokens: Tokens) -> Float[Array, "prompt 1 scored token"]:
         if tokens is None:
             logits = self.logits
-        elif isinstance(tokens, Span):
+        elif isinstance(tokens, VocabRange):
             logits = jax.lax.dynamic_slice_in_dim(self.logits, tokens.first, tokens.size, -1)
         elif tokens.ndim == 1:
             logits = self.logits[:, tokens]
@@ -109,17 +109,17 @@ class Unembedding(nnx.Module):
         tokens: Tokens = None,
         *,
         less: Rows | None = None,
-        anchor: Anchor | None = None,
+        unedited: UneditedLogits | None = None,
     ) -> Float[Array, "*batch token"]:
         """The logits of some tokens, in at least float32.
 
         Args:
-            x: With tokens for each prompt, or with an anchor, [prompt, cell, scored, embed].
+            x: With tokens for each prompt, or with `unedited`, [prompt, cell, scored, embed].
             less: From `typical_row`. Its logit is subtracted from all of them before the product,
                 which keeps the digits that a large common offset would cost.
-            anchor: Asks for the difference form. It was made with the same `less`.
+            unedited: Asks for the difference form. It was made with the same `less`.
         """
-        return capped(self._linear(x, tokens, less, anchor), self.cap)
+        return capped(self._linear(x, tokens, less, unedited), self.cap)
 
     def difference(
         self, x: Float[Array, "prompt cell scored embed"], pairs: Int[Array, "prompt scored 2"]
@@ -142,22 +142,26 @@ class Unembedding(nnx.Module):
         logits = self(x)
         return (logits if tokens is None else logits[..., tokens]) - logits.mean(-1, keepdims=True)
 
-    def anchor(self, hidden: Float[Array, "prompt 1 scored embed"], less: Rows | None) -> Anchor:
+    def unedited_logits(
+        self, hidden: Float[Array, "prompt 1 scored embed"], less: Rows | None
+    ) -> UneditedLogits:
         logits = self._linear(hidden, None, less, None)
-        return Anchor(hidden, logits.reshape(-1, self.vocab), capped(logits.max(-1), self.cap))
+        return UneditedLogits(
+            hidden, logits.reshape(-1, self.vocab), capped(logits.max(-1), self.cap)
+        )
 
     def _linear(
-        self, x: Array | RankOne, tokens: Tokens, less: Rows | None, anchor: Anchor | None
+        self, x: Array | RankOne, tokens: Tokens, less: Rows | None, unedited: UneditedLogits | None
     ) -> Array:
         vectors, bias = self._rows(tokens, less)
         if isinstance(x, RankOne):
             return x.through(lambda rows: product("ne,ve->nv", rows, vectors)) + bias
-        if anchor is None:
+        if unedited is None:
             multiply = partial(product, dtype=wide(x.dtype))
             start = bias[:, None] if vectors.ndim > 2 else bias
         else:
-            multiply, start = partial(one_pass), anchor.logits_of(tokens)
-            x = x - anchor.hidden
+            multiply, start = partial(one_pass), unedited.logits_of(tokens)
+            x = x - unedited.hidden
         if vectors.ndim > 2:  # each prompt has its own tokens
             return start + multiply("bcse,bsve->bcsv", x, vectors)
         logits = multiply("ne,ve->nv", x.reshape(-1, x.shape[-1]), vectors)
@@ -171,7 +175,7 @@ class Unembedding(nnx.Module):
         assert less is None or self.cap is None, "A row cannot be subtracted under a cap."
 
         def pick(table: Array) -> Array:
-            if isinstance(tokens, Span):
+            if isinstance(tokens, VocabRange):
                 return jax.lax.dynamic_slice_in_dim(table, tokens.first, tokens.size)
             return table if tokens is None else table[tokens]
 

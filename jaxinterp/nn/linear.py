@@ -31,7 +31,7 @@ class Linear(nnx.Module):
     would leave rounding of its full size, after a norm that undoes the scaling.
     """
 
-    def __init__(self, weights: Weights, name: str, reads: str) -> None:
+    def __init__(self, weights: Weights, name: str, reads: str | None = None) -> None:
         self.kernel = nnx.Param(weights[name])  # [in, out]
         self.bias = parameter(weights, f"{name}_bias")
         self.reads = reads
@@ -73,7 +73,7 @@ class Linear(nnx.Module):
         return 2 * math.prod(self.kernel.shape)
 
     def _unedited_input(self, tap: Tap) -> Array | None:
-        kept = tap.unedited(self.reads)
+        kept = None if self.reads is None else tap.unedited(self.reads)
         return None if kept is None else kept.reshape(*kept.shape[:2], -1)
 
     def _times(self, rows: Float[Array, "row in"]) -> Float[Array, "row out"]:

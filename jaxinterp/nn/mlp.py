@@ -1,16 +1,18 @@
 """The MLP of a block, gated or plain."""
 
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import partial
 
 import jax
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxinterp.nn.context import AnyArray, Stream
 from jaxinterp.nn.linear import Linear
 from jaxinterp.nn.relevance import Activation, half_to_each, through_origin
 from jaxinterp.nn.site import Site, Tap
-from jaxinterp.nn.spec import Spec, Weights
+from jaxinterp.nn.spec import Shapes, Spec, Weights, with_biases
+from jaxinterp.nn.sublayer import FeedForward
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": jax.nn.silu,
@@ -20,13 +22,27 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-class MLP(nnx.Module):
+@dataclass(frozen=True)
+class DenseSettings:
+    """An MLP that every token runs whole. The spec has its size and its activation function."""
+
+    def shapes(self, spec: Spec) -> Shapes:
+        matrices: Shapes = {"up": (spec.width, spec.neurons), "down": (spec.neurons, spec.width)}
+        return with_biases(spec, matrices | ({"gate": matrices["up"]} if spec.gated else {}))
+
+    def build(self, spec: Spec, weights: Weights) -> "MLP":
+        return MLP(spec, weights)
+
+
+class MLP(FeedForward):
+    SENDERS = RECEIVERS = ("mlp_post",)
+
     def __init__(self, spec: Spec, weights: Weights) -> None:
         self.gate = Linear(weights, "gate", reads="mlp_in") if spec.gated else None
         self.up = Linear(weights, "up", reads="mlp_in")
-        self.mlp_pre = Site("mlp_pre", neuron=spec.neurons)
+        self.mlp_pre = Site.own_token("mlp_pre", neuron=spec.neurons)
         self.activation = spec.activation
-        self.mlp_post = Site("mlp_post", neuron=spec.neurons)
+        self.mlp_post = Site.own_token("mlp_post", neuron=spec.neurons)
         self.down = Linear(weights, "down", reads="mlp_post")
         self.by_relevance = False  # a backward pass then follows the relevance rules
 
@@ -49,10 +65,16 @@ class MLP(nnx.Module):
     def summary(self) -> str:
         return self.activation if self.gate is None else f"gated {self.activation}"
 
-    @property
-    def inputs(self) -> list[Linear]:
-        """The matrices that read its input. The first gives `mlp_pre`."""
-        return [self.up] if self.gate is None else [self.gate, self.up]
+    def resume_points(self, site: str) -> tuple[str, ...]:
+        return (site,)
+
+    def flops(self, known: Collection[str]) -> int:
+        if "mlp_post" in known:
+            return 0 if self.down.point in known else self.down.flops
+        return super().flops(known) - (self.up.flops if "mlp_pre" in known else 0)
+
+    def temporaries(self, tapped: Collection[str]) -> int:
+        return 3 * self.up.kernel.shape[1]
 
     def vectors(self, neurons: Int[AnyArray, " *chosen"]) -> Float[Array, "*chosen embed"]:
         """What each neuron writes, per unit of `mlp_post`."""

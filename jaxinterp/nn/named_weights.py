@@ -1,4 +1,4 @@
-"""A network's weights under TransformerLens's names, to read and to replace."""
+"""Read and replace a network's weights under TransformerLens's names."""
 
 import warnings
 from dataclasses import replace
@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinterp.arrays import NamedArray, is_named, named, sizes, spread
 from jaxinterp.errors import InputError, suggest
+from jaxinterp.interventions.arrays import NamedArray, is_named, named, sizes, spread
+from jaxinterp.nn.block import block_shapes
 from jaxinterp.nn.network import Network
+from jaxinterp.nn.outline import outline
 from jaxinterp.nn.products import wide
 from jaxinterp.nn.sharding import weight_sharding
-from jaxinterp.nn.spec import Spec, block_shapes, outer_shapes
+from jaxinterp.nn.spec import Spec, outer_shapes
 
 # TransformerLens's name: ours, and the axes in the order that we hold them
 _OUTER = {
@@ -84,7 +86,8 @@ def _untied(network: Network) -> Network:
 
 
 def _find(spec: Spec, name: str, layer: int | None) -> _Place:
-    held = {*outer_shapes(spec), *block_shapes(spec), "unembed"}
+    outline(spec).require_parts("model.weight", heads=True, neurons=True)
+    held = {*outer_shapes(spec), *block_shapes(spec, 0), "unembed"}
     present = {theirs: ours for theirs, ours in (_OUTER | _BLOCK).items() if ours[0] in held}
     if not isinstance(name, str) or name not in _OUTER | _BLOCK:
         raise InputError(f"There is no weight {name!r:.80}. {suggest(name, present)}")
@@ -99,20 +102,20 @@ def _find(spec: Spec, name: str, layer: int | None) -> _Place:
         "head_dim": spec.head_dim,
         "neuron": spec.neurons,
     }
-    own = {axis: size[axis] for axis in axes.split()}
+    axis_sizes = {axis: size[axis] for axis in axes.split()}
     if name in _OUTER:
         if layer is not None:
             raise InputError(f"{name} lies outside the layers. Leave out layer={layer!r}.")
-        return _Place(key, [], own)
+        return _Place(key, [], axis_sizes)
     if layer is None:
-        return _Place(key, list(range(spec.layers)), {"layer": spec.layers, **own})
+        return _Place(key, list(range(spec.layers)), {"layer": spec.layers, **axis_sizes})
     is_integer = isinstance(layer, int | np.integer) and not isinstance(layer, bool)
     if not is_integer or not -spec.layers <= layer < spec.layers:
         raise InputError(
             f"There is no layer {layer!r:.80}. Give one from 0 to {spec.layers - 1}, or leave it "
             "out for all layers."
         )
-    return _Place(key, [int(layer) % spec.layers], own)
+    return _Place(key, [int(layer) % spec.layers], axis_sizes)
 
 
 def _checked(value: NamedArray, name: str, place: _Place, dtype: jnp.dtype) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Products with a weight matrix: to full accuracy, or as one bfloat16 pass over a change."""
+"""Multiply by a weight matrix: to full accuracy, or as one bfloat16 pass over a change."""
 
 from functools import partial
 

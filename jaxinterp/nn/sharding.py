@@ -1,4 +1,4 @@
-"""The device mesh, and the one table of how weights and work are laid over it."""
+"""Make the device mesh, and lay weights and work over it by one table."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.nn.network import Network
+from jaxinterp.nn.outline import outline
 from jaxinterp.nn.spec import Spec, Weights
 
 AXES = ("data", "model")
@@ -44,11 +45,11 @@ def make_mesh(sizes: Mapping[str, int] | Mesh | None) -> Mesh | None:
         if not isinstance(size, int) or isinstance(size, bool) or size < 1:
             raise InputError(f"The mesh axis {axis!r} has size {size!r}. Give 1 or more.")
     shape = [sizes.get(axis, 1) for axis in AXES]
-    needed, found = shape[0] * shape[1], jax.device_count()
-    if needed > found or (jax.process_count() > 1 and needed != found):
+    needed, available = shape[0] * shape[1], jax.device_count()
+    if needed > available or (jax.process_count() > 1 and needed != available):
         raise InputError(
-            f"mesh={dict(sizes)} takes {needed} devices, but JAX sees {found}. "
-            f"Make data x model equal {found}."
+            f"mesh={dict(sizes)} takes {needed} devices, but JAX sees {available}. "
+            f"Make data x model equal {available}."
         )
     return Mesh(np.array(jax.devices()[:needed]).reshape(shape), AXES)
 
@@ -77,6 +78,8 @@ def reshard(network: Network, mesh: Mesh | None) -> Network:
 def on_mesh(network: Network, sizes: Mapping[str, int] | Mesh | None) -> Network:
     """The network as a call's `mesh=` lays it out. None leaves it as it is."""
     mesh = make_mesh(sizes)
+    if mesh is not None:
+        outline(network.spec).require_parts("mesh=")
     return network if mesh is None or mesh == network.mesh else reshard(network, mesh)
 
 

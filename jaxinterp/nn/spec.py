@@ -1,7 +1,10 @@
-"""What distinguishes one architecture from another, and the weights that follow from it."""
+"""Describe an architecture by a `Spec`, and list the weights outside the blocks that follow from
+it.
+"""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 import jax
 
@@ -19,14 +22,14 @@ class Rope:
     interleaved: bool = False  # pairs are (0, 1), (2, 3), ... and not (i, i + half)
 
 
-@dataclass(frozen=True)
-class Attention:
-    """The parts of attention that may differ from layer to layer."""
+class SublayerSettings(Hashable, Protocol):
+    """Says what one layer's mixer or MLP is. It is a frozen dataclass, so that it can be hashed."""
 
-    scale: float  # multiplies q . k
-    rope: Rope | None = None
-    window: int | None = None  # a query sees this many tokens, its own included
-    cap: float | None = None  # a score s becomes cap * tanh(s / cap)
+    def shapes(self, spec: "Spec") -> Shapes:
+        """List the sublayer's weights, by their names within the block."""
+
+    def build(self, spec: "Spec", weights: Weights) -> Any:
+        """Make the `sublayer.Mixer` or `sublayer.FeedForward` from the block's weights."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class Spec:
     head_dim: int
     neurons: int
     # One per layer. A spec is looked up very often, and these take long to hash.
-    attention: tuple[Attention, ...] = field(hash=False)
+    mixers: tuple[SublayerSettings, ...] = field(hash=False)
     activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
     gated: bool = True
     norm: Literal["rms", "layer"] = "rms"  # "layer" norms have a bias as well as a gain
@@ -116,10 +119,13 @@ class Spec:
     embed_scale: float = 1.0  # multiplies the token embedding
     logit_cap: float | None = None  # a logit x becomes cap * tanh(x / cap)
     dictionaries: tuple[Coding, ...] = ()  # in the order in which they were attached
+    # One per layer, or none if every layer has a dense MLP.
+    mlps: tuple[SublayerSettings, ...] = field(default=(), hash=False)
+    wrapped: Any = None  # for a user's own module, its `wrapped.UserModule`
 
     @property
     def layers(self) -> int:
-        return len(self.attention)
+        return len(self.mixers)
 
     @property
     def parallel(self) -> bool:
@@ -129,8 +135,8 @@ class Spec:
         """With that layer's dictionaries alone, or none, so that equal layers have equal specs."""
         if not self.dictionaries:
             return self
-        own = (replace(each, layer=0) for each in self.dictionaries if each.layer == layer)
-        return replace(self, dictionaries=tuple(own))
+        in_layer = (replace(each, layer=0) for each in self.dictionaries if each.layer == layer)
+        return replace(self, dictionaries=tuple(in_layer))
 
 
 def dictionary_shapes(spec: Spec) -> Shapes:
@@ -140,34 +146,15 @@ def dictionary_shapes(spec: Spec) -> Shapes:
     }
 
 
-def block_shapes(spec: Spec) -> Shapes:
-    """The weights of one block. Matrices are [in, out], with heads outermost in their axis."""
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    shapes: Shapes = {
-        "q": (spec.width, queries),
-        "k": (spec.width, keys),
-        "v": (spec.width, keys),
-        "o": (queries, spec.width),
-        "up": (spec.width, spec.neurons),
-        "down": (spec.neurons, spec.width),
-    }
-    if spec.gated:
-        shapes["gate"] = (spec.width, spec.neurons)
-    shapes |= {f"{name}_bias": shape[1:] for name, shape in shapes.items() if name in spec.biases}
-    shapes |= _norm_shapes(spec, "attn_norm")
-    if spec.wiring != "parallel_one_norm":
-        shapes |= _norm_shapes(spec, "mlp_norm")
-    if spec.wiring == "sandwich":
-        shapes |= _norm_shapes(spec, "attn_out_norm") | _norm_shapes(spec, "mlp_out_norm")
-    if spec.qk_norm != "none":
-        for name, size in (("q_norm", queries), ("k_norm", keys)):
-            shapes[gain_name(spec, name)] = (spec.head_dim if spec.qk_norm == "per_head" else size,)
-    return shapes
+def with_biases(spec: Spec, matrices: Shapes) -> Shapes:
+    """Add the shapes of the biases that the spec gives some matrices [in, out]."""
+    biased = (name for name in matrices if name in spec.biases)
+    return matrices | {f"{name}_bias": matrices[name][1:] for name in biased}
 
 
 def outer_shapes(spec: Spec) -> Shapes:
     """The weights outside the blocks. A tied model unembeds with `embed`."""
-    shapes: Shapes = {"embed": (spec.vocab, spec.width), **_norm_shapes(spec, "final_norm")}
+    shapes: Shapes = {"embed": (spec.vocab, spec.width), **norm_shapes(spec, "final_norm")}
     if spec.learned_positions:
         shapes["positions"] = (spec.context, spec.width)
     if not spec.tied:
@@ -182,7 +169,7 @@ def gain_name(spec: Spec, norm: str) -> str:
     return norm + LESS_ONE if spec.gains_less_one else norm
 
 
-def _norm_shapes(spec: Spec, name: str) -> Shapes:
+def norm_shapes(spec: Spec, name: str) -> Shapes:
     gain = gain_name(spec, name)
     names = (gain, f"{name}_bias") if spec.norm == "layer" else (gain,)
     return dict.fromkeys(names, (spec.width,))

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxinterp.nn.block import Block
-from jaxinterp.nn.context import Context, View
+from jaxinterp.nn.block import Block, block_settings
+from jaxinterp.nn.context import Context, Visibility
 from jaxinterp.nn.ends import Embedding, FinalNorm, Unembedding
 from jaxinterp.nn.linear import parameter
 from jaxinterp.nn.site import Tap
@@ -40,7 +40,7 @@ class Transformer(nnx.Module):
     def __init__(self, spec: Spec, mixed: bool, outer: Weights, blocks: Sequence[Weights]) -> None:
         self.embedding = Embedding(spec, mixed, outer)
         self.blocks = nnx.List(
-            [Block(spec.for_layer(i), spec.attention[i], own) for i, own in enumerate(blocks)]
+            [Block(*block_settings(spec, i), weights) for i, weights in enumerate(blocks)]
         )
         self.final = FinalNorm(spec, outer)
         # A tied model holds its one table in the embedding alone, so that it stays tied.
@@ -51,7 +51,7 @@ class Transformer(nnx.Module):
     def __call__(
         self, tokens: Int[Array, "prompt position"], *, last_only: bool = False
     ) -> Float[Array, "prompt position vocab"]:
-        view = View.causal(*tokens.shape)
+        view = Visibility.causal(*tokens.shape)
 
         def context_of(stage: int) -> Context:
             narrows = last_only and stage == len(self.blocks) - 1

@@ -11,15 +11,15 @@ from jaxinterp.engine import costs, devices
 from jaxinterp.engine.devices import Device
 from jaxinterp.errors import InputError, size_text
 from jaxinterp.loading.networks import Description, abstract_network
-from jaxinterp.model import Model
+from jaxinterp.model.api import Model
 from jaxinterp.nn.attaching import Dictionary, attached
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.sharding import AXES
 from jaxinterp.planning import tools
-from jaxinterp.planning.tools import Estimate
+from jaxinterp.planning.tools import StageCost
 
 # What a run would do with a model whose weights are abstract: its stages, by name.
-Work = Callable[[Model], dict[str, Estimate]]
+Work = Callable[[Model], dict[str, StageCost]]
 
 RUNTIME_BYTES = 7 * 10**8  # of the host, for Python, JAX, the tokenizer and the compiled code
 WEIGHT_SHARE = 0.85  # weights fit a device when they leave it the rest to work in
@@ -71,15 +71,15 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Plan:
+class DryRunPlan:
     setup: Setup
     weight_bytes: int  # on each device
-    stages: dict[str, Estimate]  # only the loading, if the weights do not fit
+    stages: dict[str, StageCost]  # only the loading, if the weights do not fit
 
-    def device_bytes(self, stage: Estimate) -> int:
+    def device_bytes(self, stage: StageCost) -> int:
         return self.weight_bytes + stage.activation_bytes
 
-    def host_bytes(self, stage: Estimate) -> int:
+    def host_bytes(self, stage: StageCost) -> int:
         """A CPU's memory is the host's."""
         on_cpu = self.device_bytes(stage) if self.setup.device.is_cpu else 0
         return RUNTIME_BYTES + stage.host_bytes + on_cpu
@@ -113,7 +113,7 @@ class Plan:
             raise InputError(f"The run does not fit. {self.shortfall} {advice}")
 
 
-def make_plan(setup: Setup, work: Work) -> Plan:
+def make_plan(setup: Setup, work: Work) -> DryRunPlan:
     """Raises what the run's own checks would, with any dtype or mesh that would pass them."""
     try:
         return _plan(setup, work)
@@ -124,13 +124,13 @@ def make_plan(setup: Setup, work: Work) -> Plan:
         raise InputError(f"{error} {advice}") from None
 
 
-def _plan(setup: Setup, work: Work) -> Plan:
+def _plan(setup: Setup, work: Work) -> DryRunPlan:
     network = setup.network
     stages = {"load": tools.load(network)}
     if setup.holds_weights:
         with devices.planning_for(setup.device, setup.host_memory):
             stages |= work(Model(network, setup.description.tokenizer, setup.name))
-    return Plan(setup, costs.weight_bytes(network), stages)
+    return DryRunPlan(setup, costs.weight_bytes(network), stages)
 
 
 def _advice(setup: Setup, work: Work, refusal: str | None = None) -> str | None:

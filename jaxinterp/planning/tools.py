@@ -15,30 +15,40 @@ import numpy as np
 
 from jaxinterp.engine import costs, generation, recording
 from jaxinterp.engine.binding import bind_all
-from jaxinterp.engine.jobs import Job, Need
-from jaxinterp.engine.regions import Region
+from jaxinterp.engine.jobs import Job, MemoryNeed
 from jaxinterp.interventions.edits import Edit
 from jaxinterp.interventions.prompts import PromptsLike
 from jaxinterp.interventions.selections import Selection
 from jaxinterp.loading.networks import THREADS
-from jaxinterp.model import Edits, Model, codec
+from jaxinterp.model.api import Edits, Model, codec
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.outline import outline
 from jaxinterp.nn.products import wide
 from jaxinterp.nn.sharding import axis_size
 from jaxinterp.probes.api import layers_at_once
+from jaxinterp.resolve.regions import Region
 from jaxinterp.sweeps import gradients
 from jaxinterp.sweeps.api import Over
-from jaxinterp.sweeps.exact import Exact
+from jaxinterp.sweeps.exact import ExactRunner
 from jaxinterp.sweeps.plan import Planner
-from jaxinterp.sweeps.problem import Problem, pose
+from jaxinterp.sweeps.problem import Problem, make_problem
 from jaxinterp.sweeps.savings import flops
 
 Memory = int | str | None
 
 
+def weight_bytes(model: Model) -> int:
+    """Count what a model's weights take on each device."""
+    return costs.weight_bytes(model.network)
+
+
+def spare_bytes(model: Model) -> int:
+    """Say how much may be held on the device and on the host, beside the work of another tool."""
+    return min(costs.budget(model.network) // 4, costs.host_bytes() // 8)
+
+
 @dataclass(frozen=True)
-class Estimate:
+class StageCost:
     """One step of a run. Its memory is beside the weights."""
 
     flops: float
@@ -49,16 +59,16 @@ class Estimate:
     cells: int = 0
     plain_flops: float = 0  # of an exact sweep that took one full pass for each cell
 
-    def times(self, count: float) -> "Estimate":
+    def times(self, count: float) -> "StageCost":
         """The same call, so many times in turn."""
         return replace(self, flops=self.flops * count, plain_flops=self.plain_flops * count)
 
-    def holding(self, *, device: int = 0, host: int = 0) -> "Estimate":
+    def holding(self, *, device: int = 0, host: int = 0) -> "StageCost":
         """While so many more bytes are kept."""
         on_device, on_host = self.activation_bytes + device, self.host_bytes + host
         return replace(self, activation_bytes=on_device, host_bytes=on_host)
 
-    def then(self, other: "Estimate") -> "Estimate":
+    def then(self, other: "StageCost") -> "StageCost":
         return replace(
             self,
             flops=self.flops + other.flops,
@@ -67,10 +77,10 @@ class Estimate:
         )
 
 
-def load(network: Network) -> Estimate:
+def load(network: Network) -> StageCost:
     """The host holds the weights that its threads have read ahead."""
     sizes = sorted(weight.size * weight.dtype.itemsize for weight in jax.tree.leaves(network))
-    return Estimate(0, 0, sum(sizes[-2 * THREADS - 1 :]))
+    return StageCost(0, 0, sum(sizes[-2 * THREADS - 1 :]))
 
 
 def sweep(
@@ -82,8 +92,8 @@ def sweep(
     metric: Any,
     background: Edits = (),
     memory: Memory = None,
-) -> Estimate:
-    return _exact(pose(model, prompts, edit, over, metric, background), memory)
+) -> StageCost:
+    return _exact(make_problem(model, prompts, edit, over, metric, background), memory)
 
 
 def attribute(
@@ -96,8 +106,8 @@ def attribute(
     exact: int = 0,
     background: Edits = (),
     memory: Memory = None,
-) -> Estimate:
-    problem = pose(model, prompts, edit, over, metric, background)
+) -> StageCost:
+    problem = make_problem(model, prompts, edit, over, metric, background)
     network, batch, layers = problem.network, problem.scorer.batch, problem.network.spec.layers
     # On the way back each layer is run again, and then reversed.
     reversed_share = 1 - np.clip(problem.cells.entry.min(), 0, layers) / layers
@@ -112,7 +122,7 @@ def attribute(
 
 def record(
     model: Model, prompts: PromptsLike, where: Selection, *, average: bool = False
-) -> Estimate:
+) -> StageCost:
     network, batch = model.network, codec(model).batch(prompts)
     region = Region(where, model.spec, batch).require_any()
     requests, kept = recording.requests_for(network, region, average=average)
@@ -124,7 +134,7 @@ def record(
 
 def generate(
     model: Model, prompts: PromptsLike, edits: Sequence[Edit] = (), *, max_tokens: int
-) -> Estimate:
+) -> StageCost:
     """As if no output ended before `max_tokens`."""
     network, coder, spec = model.network, codec(model), model.spec
     batch = coder.batch(prompts)
@@ -144,7 +154,7 @@ def probe(
     site_at: Callable[[list[int]], Selection],
     layers: list[int],
     memory: float,
-) -> Estimate:
+) -> StageCost:
     """`probes.scan`, which records as many layers at a time as `memory` holds, and trains on them.
 
     `site_at` gives the selection for some layers. The probes' own FLOPs are not counted.
@@ -166,11 +176,11 @@ def probe(
 
 
 def chunked(
-    network: Network, lengths: np.ndarray, need: Callable[[int], Need], memory: Memory = None
-) -> Estimate:
+    network: Network, lengths: np.ndarray, need: Callable[[int], MemoryNeed], memory: Memory = None
+) -> StageCost:
     """One pass over prompts of some lengths, in the job runner's chunks."""
     chunks = list(_job(network, memory).chunks(lengths, need))
-    return Estimate(
+    return StageCost(
         flops=float(lengths.sum()) * token_flops(network),
         activation_bytes=max(chunk.n_bytes for chunk in chunks),
         host_bytes=0,
@@ -180,20 +190,20 @@ def chunked(
 
 
 def token_flops(network: Network) -> float:
-    return float(outline(network.spec).layer_flops * network.spec.layers)
+    return float(outline(network.spec).layer_flops.sum())
 
 
 def _job(network: Network, memory: Memory) -> Job:
     return Job(costs.budget(network, memory), axis_size(network.mesh, "data"))
 
 
-def _exact(problem: Problem, memory: Memory) -> Estimate:
+def _exact(problem: Problem, memory: Memory) -> StageCost:
     todo, job = np.flatnonzero(problem.cells.live.any(1)), _job(problem.network, memory)
-    planner = Planner(Exact(problem), todo, job, None)
+    planner = Planner(ExactRunner(problem), todo, job, None)
     chunk = next(job.chunks(problem.scorer.batch.lengths, planner.need))
     cells, prompts = problem.cells.live.shape
     n_bytes, (needed, plain) = planner.plan(chunk, todo).n_bytes, flops(problem)
-    return Estimate(needed, n_bytes, _result_bytes(problem), prompts, chunk.real, cells, plain)
+    return StageCost(needed, n_bytes, _result_bytes(problem), prompts, chunk.real, cells, plain)
 
 
 def _result_bytes(problem: Problem) -> int:

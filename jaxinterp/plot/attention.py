@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.selections import at
-from jaxinterp.model import Model, codec
+from jaxinterp.model.api import Model, codec
 from jaxinterp.plot.figure import Figure
 from jaxinterp.plot.heat import plain
 from jaxinterp.plot.view import View

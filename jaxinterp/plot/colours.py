@@ -10,7 +10,7 @@ from jaxinterp.errors import InputError, suggest
 
 
 @dataclass(frozen=True)
-class Scale:
+class ColourScale:
     colours: Colormap
     norm: Normalize
     centre: float  # the value that counts as no effect
@@ -22,7 +22,7 @@ class Scale:
 
 def scale_for(
     values: np.ndarray, center: float | None, cmap: str | Colormap | None, vmax: float | None
-) -> Scale:
+) -> ColourScale:
     """Symmetric about `center`. With none it is about 0, or from 0 if no value is negative."""
     for name, given in (("center", center), ("vmax", vmax)):
         array = np.asarray(given)
@@ -47,7 +47,7 @@ def scale_for(
             raise InputError(f"Unknown cmap {cmap!r:.80}. {suggest(cmap, matplotlib.colormaps)}")
         cmap = matplotlib.colormaps[cmap]
     norm = Normalize(centre - reach if signed else 0, centre + reach)
-    return Scale(cmap.with_extremes(bad="0.6"), norm, centre)
+    return ColourScale(cmap.with_extremes(bad="0.6"), norm, centre)
 
 
 def ink(background: np.ndarray) -> str:

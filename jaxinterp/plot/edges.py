@@ -9,13 +9,12 @@ from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 
 from jaxinterp.errors import InputError
-from jaxinterp.nn.outline import outline
 from jaxinterp.plot.figure import Figure
 from jaxinterp.plot.heat import plain
 
 if TYPE_CHECKING:
     from jaxinterp.circuits import EdgeCircuit
-    from jaxinterp.model import Model
+    from jaxinterp.model.api import Model
 
 _MAX_EDGES = 2000
 # receiver: its name in the legend, its colour, and where it lies along the foot of its node
@@ -37,7 +36,7 @@ def circuit(model: "Model", circuit: "EdgeCircuit", *, title: str | None = None)
     value is drawn to each head of the circuit that reads it.
     """
     from jaxinterp.circuits import EdgeCircuit, graph
-    from jaxinterp.model import codec
+    from jaxinterp.model.api import codec
 
     spec = codec(model).spec
     if not isinstance(circuit, EdgeCircuit) or not 0 < len(circuit) <= _MAX_EDGES:
@@ -55,7 +54,7 @@ def circuit(model: "Model", circuit: "EdgeCircuit", *, title: str | None = None)
         for line in lines
         for name in line[:2]
     }
-    places = _places(nodes, not outline(spec).block.mlp_reads_attention)
+    places = _places(nodes, spec.parallel)
     (left, _), (right, top) = np.min([*places.values()], 0), np.max([*places.values()], 0)
 
     size = max(0.85 * (right - left + 2), 6), 0.6 * top + 1.6

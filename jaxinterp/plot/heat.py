@@ -11,13 +11,13 @@ from matplotlib.axis import Axis
 from matplotlib.colors import Colormap
 from matplotlib.ticker import MaxNLocator
 
-from jaxinterp.arrays import NamedArray
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.arrays import NamedArray
 from jaxinterp.interventions.prompts import PromptsLike
-from jaxinterp.model import Model
+from jaxinterp.model.api import Model
 from jaxinterp.plot.annotations import TEXT, cell_text, with_cell_text
 from jaxinterp.plot.baseline import mean_baseline
-from jaxinterp.plot.colours import Scale, ink, scale_for
+from jaxinterp.plot.colours import ColourScale, ink, scale_for
 from jaxinterp.plot.figure import Figure
 from jaxinterp.plot.tokens import as_labelled, is_array, shared, tokens_along, visible
 
@@ -134,7 +134,7 @@ def _names(values: xr.DataArray, dim: Hashable) -> list[str]:
     return [f"{token[:14]} [{name}]".lstrip() for token, name in zip(tokens, names, strict=True)]
 
 
-def _write(ax: Axes, cells: np.ndarray, texts: np.ndarray, scale: Scale) -> None:
+def _write(ax: Axes, cells: np.ndarray, texts: np.ndarray, scale: ColourScale) -> None:
     backgrounds = scale.colour(cells)
     for (row, column), text in np.ndenumerate(texts):
         if not np.isnan(cells[row, column]):
@@ -142,7 +142,7 @@ def _write(ax: Axes, cells: np.ndarray, texts: np.ndarray, scale: Scale) -> None
             label.set(color=ink(backgrounds[row, column]), in_layout=False)
 
 
-def _overflow(cells: np.ndarray, scale: Scale) -> str:
+def _overflow(cells: np.ndarray, scale: ColourScale) -> str:
     """Which ends of the colour bar stand for values beyond them too."""
     below, above = (cells < scale.norm.vmin).any(), (cells > scale.norm.vmax).any()
     if below and above:

@@ -9,12 +9,12 @@ import numpy as np
 import xarray as xr
 from matplotlib.colors import Colormap, to_hex
 
-from jaxinterp.arrays import NamedArray
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.arrays import NamedArray
 from jaxinterp.interventions.prompts import PromptsLike
-from jaxinterp.model import Model
+from jaxinterp.model.api import Model
 from jaxinterp.plot.baseline import mean_baseline
-from jaxinterp.plot.colours import Scale, ink, scale_for
+from jaxinterp.plot.colours import ColourScale, ink, scale_for
 from jaxinterp.plot.tokens import as_labelled, is_array, tokens_along
 from jaxinterp.plot.view import View
 
@@ -23,7 +23,7 @@ _LEGEND_STOPS = 11
 
 
 @dataclass(frozen=True)
-class Token:
+class ShownToken:
     text: str
     hint: str  # shown on hovering
     background: str
@@ -35,7 +35,7 @@ class Token:
 @dataclass(frozen=True)
 class Line:
     label: str
-    tokens: list[Token]
+    tokens: list[ShownToken]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Passage:
 
     heading: str
     lines: list[Line]
-    scale: Scale
+    scale: ColourScale
 
     @property
     def gradient(self) -> str:
@@ -156,8 +156,8 @@ def examples(
 
 def _token(
     text: str, hint: str, colour: np.ndarray, *, marked: bool = False, after_gap: bool = False
-) -> Token:
-    return Token(str(text), hint, to_hex(tuple(colour)), ink(colour), marked, after_gap)
+) -> ShownToken:
+    return ShownToken(str(text), hint, to_hex(tuple(colour)), ink(colour), marked, after_gap)
 
 
 def _named(array: xr.DataArray, axes: Sequence[Any], index: tuple[int, ...]) -> str:

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxinterp.arrays import NamedArray, is_named, sizes
-from jaxinterp.engine.labelled import NO_TOKEN, as_recording, token_labels
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.arrays import NamedArray, is_named, sizes
 from jaxinterp.interventions.prompts import PROMPT_ROW, PromptsLike
-from jaxinterp.model import Model, codec
+from jaxinterp.model.api import Model, codec
+from jaxinterp.resolve.labelled import NO_TOKEN, as_recording, token_labels
 
 # axis: the coordinate of a labelled recording that holds its tokens
 _RECORDED = {"position": "token", "key_position": "key_token"}

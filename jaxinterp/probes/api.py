@@ -9,13 +9,14 @@ import numpy as np
 import xarray as xr
 from jax.sharding import Mesh
 
-from jaxinterp.arrays import NamedArray, is_named, named, origin_of
 from jaxinterp.engine.jobs import Chunk, Job
 from jaxinterp.engine.progress import bar
 from jaxinterp.errors import InputError, size_text, suggest
 from jaxinterp.interventions import sites
+from jaxinterp.interventions.arrays import NamedArray, is_named, named, origin_of
+from jaxinterp.interventions.prompts import as_prompts, require_same_order
 from jaxinterp.interventions.selections import at
-from jaxinterp.model import Model
+from jaxinterp.model.api import Model
 from jaxinterp.nn.outline import outline
 from jaxinterp.nn.sharding import AXES
 from jaxinterp.probes.copies import by_keys, by_tokens, by_values
@@ -89,7 +90,7 @@ def _fit(
     need = probe_need(task, width)
 
     def work(chunk: Chunk) -> dict[str, np.ndarray]:
-        return fit_probes([x[probe] for probe in chunk.own], task, settings, mesh)
+        return fit_probes([x[probe] for probe in chunk.real_rows], task, settings, mesh)
 
     with bar("probes", None) as report:
         job = Job(int(settings.memory), report=report)
@@ -142,6 +143,8 @@ def scan(
     """
     lengths = [len(tokens) for tokens in model.tokenize(prompts)]
     per_token = are_per_token(labels)
+    for column, what in ((labels, "The labels"), (groups, "The groups")):
+        require_same_order(as_prompts(prompts)._index, column, what)
     if not per_token:
         make_task(labels, len(lengths), kind, settings)  # refuse bad labels before the model runs
     if position is None and not per_token:
@@ -157,16 +160,15 @@ def scan(
         copies = by_tokens(origin_of(values))
         return _fit(values, labels, kind, settings, model.mesh, groups, copies)
 
-    if site in sites.OUTSIDE_LAYERS and layer is None:
+    spec = model.spec
+    layout = outline(spec).site(sites.parse_site(site)[0])
+    if not layout.has_layers and layer is None:
         return _at_positions(probed(None), position)
 
-    spec = model.spec
-    declared, known = outline(spec), sites.parse_site(site)[0]
-    every = declared.attached.get(known, range(spec.layers))
-    layers = list(every) if layer is None else np.atleast_1d(layer).tolist()
+    layers = layout.stages if layer is None else np.atleast_1d(layer).tolist()
     if not layers:
         raise InputError("layer is empty. Give at least one layer, or None for all.")
-    width = declared.entries(known, max(lengths)) if known in declared.sites else spec.width
+    width = outline(spec).entries(layout.name, max(lengths))
     positions = max(lengths) if position is None else np.size(position)
     per_layer = 4 * len(lengths) * positions * width
     group = layers_at_once(site, per_layer, settings.memory)

@@ -10,9 +10,9 @@ import scipy.spatial
 import xarray as xr
 from jaxtyping import Int
 
-from jaxinterp.engine.origins import Origin
 from jaxinterp.errors import InputError
 from jaxinterp.probes.training import checked_values
+from jaxinterp.resolve.origins import Origin
 
 # Examples have the same number at a position where they are copies of each other.
 Copies = Int[np.ndarray, "example position"]

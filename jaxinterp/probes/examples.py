@@ -8,9 +8,11 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Bool, Int, Shaped
 
-from jaxinterp.arrays import NamedArray, former_origins, is_named, sizes
-from jaxinterp.engine.labelled import as_recording
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.arrays import NamedArray, former_origins, is_named, sizes
+from jaxinterp.interventions.prompts import require_same_order
+from jaxinterp.resolve.labelled import as_recording
+from jaxinterp.resolve.origins import prompt_coordinates
 
 FEATURE_AXES = ("embed", "neuron", "feature", "head_dim")
 
@@ -43,6 +45,8 @@ def are_per_token(labels: Any) -> bool:
 def as_examples(values: NamedArray | xr.DataArray, labels: Any) -> Examples:
     array, padded = _read(values)
     prompts = array.sizes["prompt"]
+    if array["prompt"].values.tolist() != list(range(prompts)):
+        require_same_order(array["prompt"].values, labels, "The labels")
     if not are_per_token(labels):
         return Examples(array, labels, prompts, padded=None if padded is None else padded.max(0))
     if "position" not in array.dims:
@@ -84,6 +88,8 @@ def _read(
     coords: dict[Any, Any] = dict(recording.coordinates)
     if isinstance(values, xr.DataArray):
         coords |= {axis: values[axis].values for axis in axes if axis in values.indexes}
+    elif "prompt" in (labelled := prompt_coordinates(values)):
+        coords["prompt"] = labelled["prompt"]
     # Transposed on the host, where that copies nothing.
     array = xr.DataArray(np.asarray(recording.values.unwrap(*have)), coords, have).transpose(*axes)
     return array.assign_coords(prompt=array["prompt"].values), recording.padding

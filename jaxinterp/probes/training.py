@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,13 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
+from pydantic import Field
 
-from jaxinterp.arrays import is_named
 from jaxinterp.engine.buckets import fine_bucket
-from jaxinterp.engine.jobs import Need
+from jaxinterp.engine.jobs import MemoryNeed
 from jaxinterp.errors import InputError, suggest
+from jaxinterp.files.config_errors import check_ranges
+from jaxinterp.interventions.arrays import is_named
 from jaxinterp.nn.context import AnyArray
 from jaxinterp.nn.sharding import axis_size, replicate, split_work, to_host
 from jaxinterp.probes.splits import split
@@ -36,29 +38,23 @@ _COPIES_ADVICE = (
 class Settings:
     """How probes are trained: on standardised features, to the optimum unless `steps` is given."""
 
-    held_out: float = 0.2  # share of the prompts kept for scoring; 0 trains on them all
-    steps: int | None = None  # take so many steps of Adam with cosine decay, and stop there
-    batch: int = 256  # Adam's
-    learning_rate: float | None = None  # Adam's. None is 0.5 / sqrt(features)
-    l2: float = 1.0  # times half the squared weights, added to the loss summed over prompts
+    held_out: Annotated[float, Field(ge=0, lt=1)] = 0.2  # share kept for scoring; 0 trains on all
+    steps: Annotated[int, Field(gt=0)] | None = None  # of Adam with cosine decay, and then stop
+    batch: Annotated[int, Field(gt=0)] = 256  # Adam's
+    learning_rate: Annotated[float, Field(gt=0)] | None = None  # Adam's; else 0.5 / sqrt(features)
+    # This times half the squared weights is added to the loss summed over prompts.
+    l2: Annotated[float, Field(ge=0)] = 1.0
     control: bool = True  # also train on shuffled labels
     keep_weights: bool = True
-    memory: float = 1e9  # bytes for recorded values, and again for the probes in training
+    memory: Annotated[float, Field(gt=0)] = 1e9  # bytes for recorded values, and again for training
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.held_out < 1:
-            raise InputError(f"held_out is {self.held_out}. Give a share between 0 and 1.")
-        if not self.l2 >= 0:
-            raise InputError(f"l2 is {self.l2}. Give 0 or more.")
-        for name in ("steps", "batch", "learning_rate", "memory"):
-            value = getattr(self, name)
-            if value is not None and not value > 0:
-                raise InputError(f"{name} is {value}. Give a number above 0.")
+        check_ranges(self)
 
 
 @dataclass(frozen=True)
-class Task:
+class ProbeTask:
     labels: np.ndarray
     classes: np.ndarray | None
     y: np.ndarray  # class indices, or the numbers
@@ -119,7 +115,7 @@ def make_task(
     settings: Settings,
     prompt_of: Int[np.ndarray, " example"] | None = None,
     copies: Int[np.ndarray, "example position"] | None = None,
-) -> Task:
+) -> ProbeTask:
     """Split `count` examples, which are prompts, or tokens of the prompts in `prompt_of`.
 
     Examples with the same numbers in `copies` are not both trained on and scored.
@@ -151,19 +147,19 @@ def make_task(
     batch, steps = min(settings.batch, len(train)), settings.steps or 0
     epochs = [rng.permutation(train) for _ in range(steps * batch // len(train) + 1)]
     batches = np.concatenate(epochs)[: steps * batch].reshape(-1, batch)
-    return Task(labels, classes, y, shuffled, train, np.sort(test), batches)
+    return ProbeTask(labels, classes, y, shuffled, train, np.sort(test), batches)
 
 
-def probe_need(task: Task, width: int) -> Need:
+def probe_need(task: ProbeTask, width: int) -> MemoryNeed:
     """What `fit_probes` takes for one probe. Its standardised values are the working set."""
     rows = max(task.batches.shape[1], min(_BLOCK, len(task.y)))
     floats = 5 * rows * (width + task.outputs) + 6 * width * task.outputs + 6 * len(task.y)
-    return Need(held=4 * floats, working=4 * len(task.y) * width)
+    return MemoryNeed(held=4 * floats, working=4 * len(task.y) * width)
 
 
 def fit_probes(
     values: Sequence[Float[np.ndarray, "example feature"]],
-    task: Task,
+    task: ProbeTask,
     settings: Settings,
     mesh: Mesh | None,
 ) -> dict[str, np.ndarray]:
@@ -217,7 +213,7 @@ def _total(
 
 
 def _train(
-    x: np.ndarray, y: np.ndarray, task: Task, settings: Settings, mesh: Mesh | None
+    x: np.ndarray, y: np.ndarray, task: ProbeTask, settings: Settings, mesh: Mesh | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Weights [probe, feature, output] and biases [probe, output], in the units of `y`."""
     probes, _, width = x.shape
@@ -295,7 +291,7 @@ def _step(
 
 
 def _optimum(
-    probe: Params, batch: Batch, l2: np.floating, task: Task, mesh: Mesh | None
+    probe: Params, batch: Batch, l2: np.floating, task: ProbeTask, mesh: Mesh | None
 ) -> list[np.ndarray]:
     """Train one probe by L-BFGS on all its examples, until its loss stops falling."""
     regress, batch = task.classes is None, jax.device_put(batch)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxinterp.arrays import NamedArray
-from jaxinterp.engine.jobs import Chunk, Job, Need
+from jaxinterp.engine.jobs import Chunk, Job, MemoryNeed
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.arrays import NamedArray
 from jaxinterp.probes.examples import FEATURE_AXES, as_examples
 from jaxinterp.probes.training import Settings, checked_labels, checked_values, score_of
 
@@ -73,7 +73,7 @@ def _predicted(trained: xr.Dataset, x: xr.DataArray, classes: np.ndarray | None)
     weights = trained["weights"].astype(np.float64)
 
     def work(chunk: Chunk) -> xr.DataArray:
-        some = x.isel({example: chunk.own})
+        some = x.isel({example: chunk.real_rows})
         some = _paired(some.copy(data=checked_values(some.values)), weights)
         outputs = xr.dot(some, weights, dim=[feature], optimize=True) + trained["bias"]
         if classes is not None:
@@ -84,7 +84,7 @@ def _predicted(trained: xr.Dataset, x: xr.DataArray, classes: np.ndarray | None)
     count, sizes = x.sizes[example], {**x.sizes, **trained["bias"].sizes}
     outputs = math.prod(size for axis, size in sizes.items() if axis not in (example, feature))
     # A few copies of an example's values and outputs, the last in float64.
-    need = Need(held=0, working=24 * (x.size // count + outputs))
+    need = MemoryNeed(held=0, working=24 * (x.size // count + outputs))
     parts = Job(int(Settings.memory)).map(np.ones(count, int), lambda _: need, work)
     return xr.concat([part for _, part in parts], example, coords="minimal", compat="override")
 

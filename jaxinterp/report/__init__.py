@@ -17,7 +17,7 @@ _DPI = 110
 
 
 @dataclass(frozen=True)
-class Verdict:
+class VerdictCell:
     """A table cell with a coloured word over its evidence."""
 
     word: str
@@ -27,7 +27,7 @@ class Verdict:
 @dataclass(frozen=True)
 class Table:
     header: Sequence[str]
-    rows: Sequence[Sequence[str | Verdict]]
+    rows: Sequence[Sequence[str | VerdictCell]]
 
 
 @dataclass(frozen=True)

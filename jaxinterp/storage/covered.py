@@ -26,11 +26,13 @@ class Coverage:
     # Later fields. Each counts unless it has the value here, which does what version 1 did.
     added: Mapping[str, object] = field(default_factory=dict)
     ignored: str = ""
+    # The names that hashes have for the class or for fields that were renamed since, by new name.
+    hashed_as: Mapping[str, str] = field(default_factory=dict)
 
 
 _MODEL = "model revision dtype"
 _STUDY = f"{_MODEL} seed operators places prompts circuit probes neurons heuristics knockout report"
-# A later table is listed as None. Edition 1 has no stage that reads it.
+# A later table is listed as None. `edition` is always 2, so it counts, as stored manifests expect.
 _LATER_STUDY = {"edition": 1, "accounts": None, "phases": None, "first_mlp": None}
 
 CLASSES = (
@@ -38,11 +40,19 @@ CLASSES = (
     Coverage("Network", "outer blocks spec", {"mixed": False}, ignored="mesh"),
     Coverage(
         "Spec",
-        "family vocab context width heads kv_heads head_dim neurons attention activation gated "
+        "family vocab context width heads kv_heads head_dim neurons mixers activation gated "
         "norm norm_eps wiring qk_norm biases learned_positions tied",
-        {"gains_less_one": False, "embed_scale": 1.0, "logit_cap": None, "dictionaries": ()},
+        {"gains_less_one": False, "embed_scale": 1.0, "logit_cap": None, "dictionaries": ()}
+        | {"mlps": (), "wrapped": None},
+        hashed_as={"mixers": "attention"},
     ),
-    Coverage("Attention", "scale rope window", {"cap": None}),
+    Coverage(
+        "AttentionSettings",
+        "scale rope window",
+        {"cap": None},
+        hashed_as={"AttentionSettings": "Attention"},
+    ),
+    Coverage("UserModule", "graph sites", ignored="structure shapes random_state"),
     Coverage("Rope", "frequencies gain interleaved"),
     Coverage(
         "Coding",
@@ -58,7 +68,7 @@ CLASSES = (
     Coverage("Intersection", "parts"),
     Coverage("Complement", "part"),
     Coverage("Metric", "name answers fn"),
-    Coverage("Prompts", "items bos positions", {"spans": {}}, ignored="labels _templated"),
+    Coverage("Prompts", "items bos positions", {"spans": {}}, ignored="_index _templated"),
     Coverage("Batch", "tokens positions branch width names bos", {"spans": {}}, ignored="labels"),
     Coverage("Finished", "tokens positions branch width names bos spans prompts", ignored="labels"),
     # Other values that users hold
@@ -205,6 +215,12 @@ def coverage(kind: type, names: Mapping[str, object]) -> Coverage | None:
     return None
 
 
+def hashed_name(value: object) -> str:
+    """The name that a hash has for the class of a dataclass."""
+    name, entry = type(value).__name__, coverage(type(value), attributes(value))
+    return name if entry is None else entry.hashed_as.get(name, name)
+
+
 def covered(value: object, state: dict[str, object] | None = None) -> dict[str, object]:
     """The fields of `value` that count. `state` stands in for its attributes."""
     kind, state = type(value), attributes(value) if state is None else state
@@ -212,7 +228,8 @@ def covered(value: object, state: dict[str, object] | None = None) -> dict[str, 
     if entry is None:
         return state
     if is_ours(kind.__module__):
-        return {name: state[name] for name in entry.first.split()} | later_fields(value)
+        first = {entry.hashed_as.get(name, name): state[name] for name in entry.first.split()}
+        return first | later_fields(value)
     # A user's subclass keeps all of its own attributes, in their order.
     idle = {name for name, first in entry.added.items() if _same(state.get(name), first)}
     return {name: state[name] for name in state if name not in {*idle, *entry.ignored.split()}}

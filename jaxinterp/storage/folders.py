@@ -86,6 +86,7 @@ class ResultFolder:
         for key in {**self.settings, **stored.settings}:
             old, new = stored.settings.get(key), self.settings.get(key)
             if key not in unknown and old != new:
+                key, old, new = _first_difference(key, old, new)
                 differences.append(
                     self.DIFFERENCE.format(key=key, old=_brief(old), new=_brief(new))
                 )
@@ -203,6 +204,16 @@ def is_held(file: Path) -> bool:
     except filelock.Timeout:
         return True
     return False
+
+
+def _first_difference(key: str, old: object, new: object) -> tuple[str, object, object]:
+    """Go down into a list of tables, which is too long to show, to one value that differs."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for number, (was, now) in enumerate(zip(old, new, strict=True)):
+            for name in was | now if isinstance(was, dict) and isinstance(now, dict) else ():
+                if was.get(name) != now.get(name):
+                    return f"{key}[{number}].{name}", was.get(name), now.get(name)
+    return key, old, new
 
 
 def _brief(value: object) -> str:

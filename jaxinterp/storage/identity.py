@@ -18,10 +18,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinterp.arrays import is_named, sizes
+from jaxinterp.interventions.arrays import is_named, sizes
+from jaxinterp.nn.attention import AttentionSettings
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.spec import Spec
-from jaxinterp.storage.covered import covered, home, later_fields, module_name
+from jaxinterp.storage.covered import covered, hashed_name, home, later_fields, module_name
 
 # Code from these is known by its name, so that an upgrade does not orphan a store.
 _LIBRARIES = sys.stdlib_module_names | {
@@ -57,12 +58,13 @@ def weights_identity(network: Network) -> dict[str, str]:
 def portable_spec(spec: Spec) -> Spec:
     """With rotary frequencies in float32, since their last bit depends on the processor."""
     layers = []
-    for attention in spec.attention:
-        if (rope := attention.rope) is not None:
+    for mixer in spec.mixers:
+        if isinstance(mixer, AttentionSettings) and (rope := mixer.rope) is not None:
             rounded = np.array(rope.frequencies, np.float32).tolist()
             rope = dataclasses.replace(rope, frequencies=tuple(rounded))
-        layers.append(dataclasses.replace(attention, rope=rope))
-    return dataclasses.replace(spec, attention=tuple(layers))
+            mixer = dataclasses.replace(mixer, rope=rope)
+        layers.append(mixer)
+    return dataclasses.replace(spec, mixers=tuple(layers))
 
 
 def _checksum(array: jax.Array) -> int:
@@ -77,6 +79,7 @@ def _checksum(array: jax.Array) -> int:
 @jax.jit
 def _reduce(array: jax.Array) -> jax.Array:
     """Integer sums do not depend on their order, so every sharding gives the same one."""
+    array = array.astype(jnp.uint8) if array.dtype == bool else array
     bits = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.dtype.itemsize}"))
     if bits.dtype.itemsize == 8:
         bits ^= bits >> 32
@@ -223,7 +226,7 @@ def _object_parts(value: Any) -> list[Any]:
     if _in_library(kind) and hasattr(value, "get_vocab"):  # its other state changes with use
         return ["tokenizer", _sha(repr(sorted(value.get_vocab().items())).encode())]
     if _in_library(kind) and dataclasses.is_dataclass(kind):
-        return ["dataclass", kind.__name__, covered(value)]
+        return ["dataclass", hashed_name(value), covered(value)]
     try:
         recipe = value.__reduce_ex__(2)
     except Exception:  # locks, open files and the like hold no settings

@@ -13,14 +13,14 @@ from jaxinterp.storage.layout import put, read_sealed, seal
 CELLS, BASELINE = 0, 1
 
 
-class Tile(NamedTuple):
+class JournalEntry(NamedTuple):
     kind: int  # CELLS, or BASELINE, whose two rows are the baseline and its noise
     span: slice  # of the result's last axis
     rows: np.ndarray  # the cells' numbers
     values: np.ndarray  # row, span
 
 
-def write_tiles(journal: Path, job: str, tiles: list[Tile]) -> None:
+def write_tiles(journal: Path, job: str, tiles: list[JournalEntry]) -> None:
     heads = np.array([(t.kind, t.span.start, t.span.stop, len(t.rows)) for t in tiles])
     rows = np.concatenate([tile.rows for tile in tiles])
     values = np.concatenate([tile.values for tile in tiles], axis=None)
@@ -32,7 +32,7 @@ def write_tiles(journal: Path, job: str, tiles: list[Tile]) -> None:
     put(path, seal(data.getvalue()), journal)
 
 
-def read_tiles(file: Path) -> list[Tile] | None:
+def read_tiles(file: Path) -> list[JournalEntry] | None:
     """None if the file is damaged."""
     if (data := read_sealed(file)) is None:
         return None
@@ -42,6 +42,6 @@ def read_tiles(file: Path) -> list[Tile] | None:
     for kind, start, stop, count in heads.tolist():
         size = count * (stop - start)
         own = values[:size].reshape(count, stop - start)
-        tiles.append(Tile(kind, slice(start, stop), rows[:count], own))
+        tiles.append(JournalEntry(kind, slice(start, stop), rows[:count], own))
         rows, values = rows[count:], values[size:]
     return tiles

@@ -120,7 +120,7 @@ class Variable:
         }
 
 
-class Table:
+class StoredTable:
     """Arrays of one shape, and a flag that says which of their entries are done.
 
     A chunk's flags are raised after its values are written and lowered before they are cleared, so

@@ -26,8 +26,8 @@ from jaxinterp.errors import InputError
 from jaxinterp.files.output import remove_partials
 from jaxinterp.storage.folders import Manifest, ResultFolder, Shard
 from jaxinterp.storage.identity import digest
-from jaxinterp.storage.journal import BASELINE, CELLS, Tile, read_tiles, write_tiles
-from jaxinterp.storage.layout import Table, Variable, put, to_json
+from jaxinterp.storage.journal import BASELINE, CELLS, JournalEntry, read_tiles, write_tiles
+from jaxinterp.storage.layout import StoredTable, Variable, put, to_json
 
 FORMAT = "jaxinterp-sweep"
 FORMAT_VERSION = 1
@@ -50,7 +50,7 @@ class Progress:
     noise: np.ndarray  # prompt
     baseline_done: np.ndarray  # prompt
 
-    def enter(self, tile: Tile) -> None:
+    def enter(self, tile: JournalEntry) -> None:
         """Take a tile's values where nothing is done yet."""
         if tile.kind == BASELINE:
             self.enter_baseline(tile.span, *tile.values)
@@ -102,7 +102,7 @@ class Store(ResultFolder):
                 ("baseline_done", flag),
             )
         ]
-        self._tiles: list[Tile] = []
+        self._tiles: list[JournalEntry] = []
         self._unfolded = False
         self._flush_at = 0.0
         self._fold_at = time.monotonic() + FOLD_SECONDS
@@ -165,7 +165,9 @@ class Store(ResultFolder):
         rows, values = np.array(rows, np.int64), np.array(values, self._result.dtype)
         if values.shape != (len(rows), len(span)) or span.step != 1:
             raise ValueError(f"A tile of shape {values.shape} is not {len(rows)} cells by {span}.")
-        self._tiles.append(Tile(kind, slice(span.start, span.start + len(span)), rows, values))
+        self._tiles.append(
+            JournalEntry(kind, slice(span.start, span.start + len(span)), rows, values)
+        )
 
     def _flush(self) -> None:
         if not self._tiles:
@@ -193,13 +195,13 @@ class Store(ResultFolder):
         attrs |= self._identity(attrs)
         made = (self.path / ".zgroup").exists()  # the last file of a new store
         files = {file: read_tiles(file) for file in sorted(self._journal.glob("*.tiles"))}
-        tiles = [tile for found in files.values() for tile in found or ()]
+        tiles = [tile for file_tiles in files.values() for tile in file_tiles or ()]
         keys = None
         if made and not whole:
             touched = (self._done.chunks_of(t.rows, t.span) for t in tiles if t.kind == CELLS)
             keys = set().union(*touched)
-        cells = Table(self.path, self._journal, [self._result], self._done, keys)
-        prompts = Table(self.path, self._journal, self._baseline[:-1], self._baseline[-1])
+        cells = StoredTable(self.path, self._journal, [self._result], self._done, keys)
+        prompts = StoredTable(self.path, self._journal, self._baseline[:-1], self._baseline[-1])
         damaged = len(cells.damaged) + len(prompts.damaged)
         if damaged:
             attrs["complete"] = False
@@ -212,7 +214,7 @@ class Store(ResultFolder):
         progress = Progress(values, done, prompts.columns[0], prompts.columns[1], prompts.done)
         for tile in tiles:
             progress.enter(tile)
-        lost = damaged * made + sum(found is None for found in files.values())
+        lost = damaged * made + sum(file_tiles is None for file_tiles in files.values())
         prompts.save()
         cells.save()
         if final is not None:
@@ -273,7 +275,8 @@ class Store(ResultFolder):
 
     def tidy(self) -> None:
         remove_partials(self._journal)
-        for file in (*self._journal.glob("*.part"), self._journal / "scratch"):  # older names
+        # The first release gave its unfinished files these names.
+        for file in (*self._journal.glob("*.part"), self._journal / "scratch"):
             file.unlink(missing_ok=True)
 
     def write_manifest(self) -> None:
@@ -306,6 +309,8 @@ class Store(ResultFolder):
 
 def describe_axes(template: xr.DataArray) -> dict[str, object]:
     """What a manifest says of the result's shape. Refuses axes that a store cannot hold."""
+    if "prompt" in template.indexes:  # the prompts are known by their tokens, whatever their labels
+        template = template.assign_coords(prompt=np.arange(template.sizes["prompt"]))
     coords, dims = _coordinates(template), list(map(str, template.dims))
     return {
         "shape": [f"{dim}={size}" for dim, size in zip(dims, template.shape, strict=True)],

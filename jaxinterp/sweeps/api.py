@@ -1,4 +1,4 @@
-"""`sweep`."""
+"""`ji.sweep`: check the arguments, open the store, compute the cells, and label the result."""
 
 import copy
 import warnings
@@ -15,12 +15,13 @@ from jaxinterp.engine.jobs import open_job
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import PromptsLike
 from jaxinterp.interventions.selections import Selection
-from jaxinterp.model import Edits, Model
+from jaxinterp.metrics import MetricLike
+from jaxinterp.model.api import Edits, Model
 from jaxinterp.nn.network import Network
 from jaxinterp.storage.folders import check_shard
 from jaxinterp.storage.store import Progress
 from jaxinterp.sweeps import summary
-from jaxinterp.sweeps.exact import Exact
+from jaxinterp.sweeps.exact import ExactRunner
 from jaxinterp.sweeps.ledger import Ledger, open_ledger, pooled
 from jaxinterp.sweeps.manifest import manifest
 from jaxinterp.sweeps.problem import (
@@ -29,11 +30,12 @@ from jaxinterp.sweeps.problem import (
     Swept,
     by_edit,
     joined,
-    pose_each,
+    make_problems,
     report_not_finite,
 )
 from jaxinterp.sweeps.schedule import run_cells
-from jaxinterp.sweeps.tiles import Kind
+from jaxinterp.sweeps.tiles import TileRunner
+from jaxinterp.sweeps.whole import WholePassRunner
 
 Axis = str | Mapping[str, Mapping[Any, Selection]]
 Over = Axis | Sequence[Axis]
@@ -47,7 +49,7 @@ def sweep(
     edit: Swept,
     *,
     over: Over,
-    metric: Any,
+    metric: MetricLike,
     background: Edits = (),
     per_prompt: bool = True,
     store: str | PathLike[str] | None = None,
@@ -63,7 +65,7 @@ def sweep(
     Args:
         edit: One edit, or `{"strength": {label: edit}}` for an axis of them, which comes first in
             the result. `over` may then be `()`.
-        over: Some of "layer", "position", "key_position", "head", "neuron" and "feature"; the
+        over: Some axes of the edited site, such as "layer", "position", "head" or "neuron". The
             other axes are edited together. An axis may also be `{"k": {label: selection}}`, for the
             part of the edit inside each selection.
         background: Edits that apply first in every cell, and in the baseline.
@@ -83,17 +85,17 @@ def sweep(
     """
     check_chunk(chunk)
     check_shard(shard, store)
-    axis, problems = pose_each(
+    axis, problems = make_problems(
         model, prompts, edit, over, metric, background, bos, mesh, per_prompt=per_prompt
     )
-    options = Options(store, shard, memory, chunk, progress, per_prompt)
+    options = SweepOptions(store, shard, memory, chunk, progress, per_prompt)
     method = "sweep" if per_prompt else "sweep with per_prompt=False"
-    kinds = [Exact(problem) for problem in problems]
-    return run_sweep(axis, kinds, lambda: manifest(problems, method), options, {})
+    runners = list(map(exact_runner, problems))
+    return run_sweep(axis, runners, lambda: manifest(problems, method), options, {})
 
 
 @dataclass(frozen=True)
-class Options:
+class SweepOptions:
     """The arguments of `sweep` that do not change what is computed."""
 
     store: str | PathLike[str] | None = None
@@ -106,13 +108,13 @@ class Options:
 
 def run_sweep(
     axis: EditAxis,
-    kinds: Sequence[Kind],
+    runners: Sequence[TileRunner],
     manifest: Callable[[], Mapping[str, Any]],
-    options: Options,
+    options: SweepOptions,
     attrs: dict[str, Any],
 ) -> xr.DataArray:
-    """Every cell of each edit's problem, computed by tiles of some kind."""
-    problems = [kind.problem for kind in kinds]
+    """Compute every cell of each edit's problem, and give the labelled result."""
+    problems = [runner.problem for runner in runners]
     problem, (index, count) = joined(axis, problems), options.shard or (0, 1)
     network, todo = problem.network, np.flatnonzero(problem.cells.live.any(1))[index::count]
     attrs = {"metric": problem.scorer.name, **attrs}
@@ -123,35 +125,44 @@ def run_sweep(
         template, fill = summary.template(problem, parts), partial(summary.run_parts, parts)
 
     def recompute(network: Network, stored: Progress, empty: Ledger) -> None:
-        with Ledger(stored).split(len(kinds)) as olds, empty.split(len(kinds)) as news:
-            for kind, old, new in zip(map(copy.copy, kinds), olds, news, strict=True):
-                kind.problem = replace(kind.problem, network=network)
-                fill(kind, _cells_to_check(kind.problem, old.progress), new, job, options.chunk, 0)
+        with Ledger(stored).split(len(runners)) as olds, empty.split(len(runners)) as news:
+            for runner, old, new in zip(map(copy.copy, runners), olds, news, strict=True):
+                runner.problem = replace(runner.problem, network=network)
+                fill(
+                    runner,
+                    _cells_to_check(runner.problem, old.progress),
+                    new,
+                    job,
+                    options.chunk,
+                    0,
+                )
 
     with (
-        open_job(network, kinds[0].name, options.memory, options.progress) as job,
+        open_job(network, runners[0].name, options.memory, options.progress) as job,
         open_ledger(template, manifest, network, recompute, options.store, options.shard) as ledger,
     ):
-        with ledger.split(len(kinds)) as ledgers:
-            for kind, cells, own in zip(kinds, by_edit(todo, problems), ledgers, strict=True):
-                live = fill(kind, cells, own, job, options.chunk, 1 / len(kinds))
-                for name, amount in kind.work(np.asarray(live.any(1))).items():
+        with ledger.split(len(runners)) as ledgers:
+            for runner, cells, part in zip(runners, by_edit(todo, problems), ledgers, strict=True):
+                live = fill(runner, cells, part, job, options.chunk, 1 / len(runners))
+                for name, amount in runner.work(np.asarray(live.any(1))).items():
                     attrs[name] = attrs.get(name, 0) + amount
         attrs["noise"] = pooled(ledger.progress.noise)
-        found = ledger.finish(attrs)
+        results = ledger.finish(attrs)
     if options.per_prompt:
-        report_not_finite(found.values, problem.cells.measured & found.done, problem.scorer.name)
-        _report_noise(problem, found, pooled(found.noise))
-        result = problem.label(found.values, found.baseline)
+        report_not_finite(
+            results.values, problem.cells.measured & results.done, problem.scorer.name
+        )
+        _report_noise(problem, results, pooled(results.noise))
+        result = problem.label(results.values, results.baseline)
     else:
-        result = summary.label(problem, found.values)
-        counted = problem.cells.measured.any(1) & found.done.reshape(result.size, -1).all(1)
+        result = summary.label(problem, results.values)
+        counted = problem.cells.measured.any(1) & results.done.reshape(result.size, -1).all(1)
         report_not_finite(result.values.ravel(), np.asarray(counted), problem.scorer.name)
-    return result.assign_attrs(attrs, complete=bool(found.done.all()))
+    return result.assign_attrs(attrs, complete=bool(results.done.all()))
 
 
 def _cells_to_check(problem: Problem, stored: Progress) -> np.ndarray:
-    """Stored cells of large and of small effect in turn, spread over the labels of every axis."""
+    """Choose stored cells of large and small effect in turn, spread over every axis."""
     cells = problem.cells
     with np.errstate(invalid="ignore"):
         effects = np.abs(stored.values - stored.baseline).reshape(len(cells), -1)
@@ -167,19 +178,31 @@ def _cells_to_check(problem: Problem, stored: Progress) -> np.ndarray:
     return np.sort(order[np.isinf(repeats)])
 
 
-def check_chunk(chunk: Any) -> None:
+def exact_runner(problem: Problem) -> TileRunner:
+    """Choose how to compute a problem's cells exactly."""
+    return (
+        ExactRunner(problem) if problem.network.spec.wrapped is None else WholePassRunner(problem)
+    )
+
+
+def check_chunk(chunk: object) -> None:
     if chunk is not None and (not isinstance(chunk, int | np.integer) or chunk < 1):
         raise InputError(f"chunk={chunk!r} must be a whole number of cells, 1 or more.")
 
 
-def _report_noise(problem: Problem, found: Progress, noise: float) -> None:
+def _report_noise(problem: Problem, results: Progress, noise: float) -> None:
+    """Warn if most effects are smaller than the rounding error."""
     if problem.network.mixed:
         return  # its noise is mostly that of the largest cells, and says little of the small ones
-    computed = problem.cells.live & found.done
+    computed = problem.cells.live & results.done
     if problem.network.spec.dictionaries:  # an idle entry holds the baseline, in a store too
-        computed &= found.values != found.baseline
+        computed &= results.values != results.baseline
     with np.errstate(invalid="ignore"):
-        below = np.count_nonzero((np.abs(found.values - found.baseline) < noise) & computed)
+        effects = np.abs(results.values - results.baseline, dtype=float)
+    if problem.scorer.is_relative and computed.any():
+        # An exponential's error grows as it does, so that of a small effect is so much less.
+        noise /= np.sqrt(1 + np.square(np.nan_to_num(effects[computed], posinf=0)).mean())
+    below = np.count_nonzero((effects < noise) & computed)
     if 2 * below > np.count_nonzero(computed):
         narrow = problem.network.dtype.itemsize < 4
         wider = "Load the model with dtype='mixed' or in float32, or rely" if narrow else "Rely"

@@ -1,79 +1,111 @@
-"""The cells of a sweep, and what each of them edits."""
+"""The cells of a sweep, and what each of them edits.
+
+A cell is the edit narrowed to one label of each swept axis. `Cells.parts` writes that out as masks
+for the slots of a tile, and `Cells.pieces` goes through all cells at once, site by site.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import reduce
+from operator import or_
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
-from jaxinterp.engine.binding import slot_mask
-from jaxinterp.engine.boxes import Counted, axis_sizes, readings
-from jaxinterp.engine.regions import Region, Uses
+from jaxinterp.engine.binding import Parts, slot_mask
 from jaxinterp.engine.slots import Slots
-from jaxinterp.interventions import sites
+from jaxinterp.nn.layout import Shaped
+from jaxinterp.resolve.anchors import Counted, PositionAnchor, TokensByAnchor
+from jaxinterp.resolve.indices import Mask
+from jaxinterp.resolve.regions import Region
+from jaxinterp.resolve.requests import over_features
+
+CellNumbers: TypeAlias = Int[np.ndarray, " cell"]
+Columns: TypeAlias = Int[np.ndarray, "prompt label"]  # -1 where a prompt has no such token
+# For each of a layer's axes within a token, the indices that are swept, or None if it is not swept.
+Units: TypeAlias = tuple[Int[np.ndarray, " unit"] | None, ...]
+
+
+class Piece(NamedTuple):
+    """The cells that edit one region at one site and stage."""
+
+    site: str
+    stage: int
+    region: Region
+    # An axis that is not swept has size 1. `unit` runs over all combinations of `units`.
+    numbers: Int[np.ndarray, "position unit"]
+    units: Units
+
+
+def per_unit(values: Shaped, units: Units, combine: Callable[..., Shaped]) -> Shaped:
+    """Reduce [prompt, token, *features] to [prompt, token, unit or 1], by a sum or an `any`."""
+    values = combine(values, tuple(i for i, each in enumerate(units, 2) if each is None))
+    if math.prod(values.shape[2:]) > 1:
+        for axis, indices in enumerate((each for each in units if each is not None), 2):
+            values = values.take(indices % values.shape[axis], axis)
+    return values.reshape(*values.shape[:2], -1)
 
 
 @dataclass(frozen=True)
 class Cells:
-    """Cells are numbered in C order over `coords`."""
+    """All cells of a sweep. They are numbered as the entries of an array over `coords` are."""
 
-    coords: dict[str, Any]
+    coords: dict[str, np.ndarray | list]  # the labels of each swept axis
     regions: list[Region]  # the edit's one region, or one for each place on the `given` axes
     # The axes whose cells are selections: those that the user gives, and `key_position`.
     given: tuple[str, ...] = ()
-    columns: np.ndarray | None = None  # [prompt, position]; -1 where a prompt is too short
-    # [prompt, position]: how each position's label names its token, as in `Region.first_readings`.
-    # If the labels are the selection's own list of positions, that is every entry's reading.
-    # Otherwise it is that of the entries that were selected with no position.
-    label_readings: Int[np.ndarray, "prompt position"] | None = None
+    columns: Columns | None = None  # of each label of `position`
+    # Where the labels of `position` have each anchor. If the labels are the selection's own list of
+    # positions, that is every entry's anchor. If not, it is that of the entries with no position.
+    label_anchors: dict[PositionAnchor, Bool[np.ndarray, "prompt label"]] = field(
+        default_factory=dict
+    )
     labels_are_listed: bool = False
-    keys: np.ndarray | None = None  # as `columns`, for `key_position`
+    keys: Columns | None = None  # of each label of `key_position`
     # Filled in by `find_changes`:
-    with_readings: frozenset[str] = frozenset()  # the sites where the edit `needs_readings`
-    entry: np.ndarray = field(default_factory=lambda: np.empty(0))  # [cell]: first changed stage
-    start: np.ndarray = field(default_factory=lambda: np.empty(0))  # [cell]: first changed column
-    live: np.ndarray = field(default_factory=lambda: np.empty(0))  # [cell, prompt]: may change
-    measured: np.ndarray = field(default_factory=lambda: np.empty(0))  # [cell, prompt]: not NaN
+    split_by_anchor: frozenset[str] = frozenset()  # the sites where the edit `depends_on_anchor`
+    entry: CellNumbers = field(default_factory=lambda: np.empty(0))  # the first changed stage
+    start: CellNumbers = field(default_factory=lambda: np.empty(0))  # the first changed column
+    # Where the metric may differ from the baseline, and where it is not NaN.
+    live: Bool[np.ndarray, "cell prompt"] = field(default_factory=lambda: np.empty(0))
+    measured: Bool[np.ndarray, "cell prompt"] = field(default_factory=lambda: np.empty(0))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(len(values) for values in self.coords.values())
+        return tuple(len(labels) for labels in self.coords.values())
 
     def __len__(self) -> int:
         return math.prod(self.shape)
 
     @property
-    def unit_axis(self) -> str | None:
-        return next(filter(self.sweeps, sites.UNIT_AXES), None)
+    def unit_axes(self) -> list[str]:
+        """The swept axes that lie within a token, such as `head`, or `expert` and `neuron`."""
+        return [a for a in self.coords if self.sweeps(a) and a not in ("layer", "position")]
 
     @property
     def has_selections(self) -> bool:
         """Whether the user gave selections of their own."""
         return len(self.given) > (self.keys is not None)
 
-    def index(self, cells: np.ndarray, axis: str) -> np.ndarray:
-        """Where each cell lies along an axis."""
-        return np.unravel_index(cells, self.shape)[list(self.coords).index(axis)]
-
-    def region_of(self, cells: np.ndarray) -> np.ndarray:
-        """Where each cell's region is in `regions`."""
-        found = np.zeros_like(cells)
-        for axis in self.given:
-            found = found * len(self.coords[axis]) + self.index(cells, axis)
-        return found
-
-    def along(self, cells: np.ndarray, axis: str) -> np.ndarray:
-        return np.asarray(self.coords[axis])[self.index(cells, axis)]
-
-    def units(self, cells: np.ndarray) -> np.ndarray:
-        """Each cell's head, neuron or feature."""
-        assert self.unit_axis is not None
-        return self.along(cells, self.unit_axis)
-
     def sweeps(self, axis: str) -> bool:
         return axis in self.coords and axis not in self.given
+
+    def index(self, cells: CellNumbers, axis: str) -> CellNumbers:
+        """Find where each cell lies along an axis."""
+        return np.unravel_index(cells, self.shape)[list(self.coords).index(axis)]
+
+    def along(self, cells: CellNumbers, axis: str) -> CellNumbers:
+        """Give each cell's label on an axis."""
+        return np.asarray(self.coords[axis])[self.index(cells, axis)]
+
+    def region_of(self, cells: CellNumbers) -> CellNumbers:
+        """Find where each cell's region is in `regions`."""
+        places = np.zeros_like(cells)
+        for axis in self.given:
+            places = places * len(self.coords[axis]) + self.index(cells, axis)
+        return places
 
     def same_along(self, other: "Cells", axis: str) -> bool:
         """Whether both have the same labels on an axis, and mean the same tokens by them."""
@@ -86,127 +118,177 @@ class Cells:
         return same_labels and np.array_equal(ours, theirs)
 
     def take(self, rows: np.ndarray) -> "Cells":
-        """For building masks of those prompts only."""
-        part = replace(self, regions=[region.take(rows) for region in self.regions])
-        if self.columns is None or self.label_readings is None:
-            return part
-        return replace(part, columns=self.columns[rows], label_readings=self.label_readings[rows])
+        """Narrow the masks to some prompts."""
+        return replace(
+            self,
+            regions=[region.take(rows) for region in self.regions],
+            columns=None if self.columns is None else self.columns[rows],
+            label_anchors={anchor: flags[rows] for anchor, flags in self.label_anchors.items()},
+        )
 
-    def uses(self, site: str) -> Uses:
-        """How the cells name the prompts' tokens. Two cells may name one token in two ways."""
-        every, found = readings(self.regions[0].batch), Uses()
+    def tokens_by_anchor(self, site: str) -> TokensByAnchor:
+        """Say how the cells name the prompts' tokens. Two cells may name one token in two ways."""
+        by_anchor: TokensByAnchor = {}
+        regions = [region for region in self.regions if site in region.sites]
         if self.labels_are_listed:
-            assert self.columns is not None and self.label_readings is not None
-            selected = np.zeros((len(self.columns), self.regions[0].batch.width), bool)
-            for region in self.regions:
-                selected |= region.columns(site)[:, :-1] if site in region.sites else False
-            for code in np.unique(self.label_readings):
-                rows, labels = np.nonzero((self.label_readings == code) & (self.columns >= 0))
-                tokens = np.zeros_like(selected)
+            assert self.columns is not None
+            nothing = np.zeros((len(self.columns), self.regions[0].batch.width), bool)
+            selected = reduce(or_, (region.columns(site)[:, :-1] for region in regions), nothing)
+            for anchor, flags in self.label_anchors.items():
+                rows, labels = np.nonzero(flags & (self.columns >= 0))
+                tokens = nothing.copy()
                 tokens[rows, self.columns[rows, labels]] = True
-                found[every[code - 1], every[code - 1]] = tokens & selected
-            return found
-        unstated = Counted.UNSTATED
-        if self.label_readings is not None:
-            unstated = every[self.label_readings[0, 0] - 1]
-        for region in self.regions:
-            for pair, tokens in (region.uses(site) if site in region.sites else {}).items():
-                first, second = (unstated if r is Counted.UNSTATED else r for r in pair)
-                found[first, second] = found.get((first, second), False) | tokens
-        return found
+                by_anchor[anchor, anchor] = tokens & selected
+            return by_anchor
+        unstated = next(iter(self.label_anchors), Counted.UNSTATED)
+        for region in regions:
+            for pair, tokens in region.tokens_by_anchor(site).items():
+                first, second = (unstated if each is Counted.UNSTATED else each for each in pair)
+                by_anchor[first, second] = by_anchor.get((first, second), False) | tokens
+        return by_anchor
 
-    def touched(self, cells: np.ndarray, site: str, stage: int) -> np.ndarray:
-        """Whether each cell edits a site at a stage."""
-        has = np.array([stage in region.stages.get(site, ()) for region in self.regions])
-        found = has[self.region_of(cells)]
-        return found & (self.along(cells, "layer") == stage) if self.sweeps("layer") else found
+    def touched(self, cells: CellNumbers, site: str, stage: int) -> Bool[np.ndarray, " cell"]:
+        """Flag the cells that edit a site at a stage."""
+        has_stage = np.array([stage in region.stages.get(site, ()) for region in self.regions])
+        flags = has_stage[self.region_of(cells)]
+        return flags & (self.along(cells, "layer") == stage) if self.sweeps("layer") else flags
 
-    def mask(
-        self, cells: np.ndarray, site: str, stage: int, slots: Slots, *, at_unit: bool = False
-    ) -> np.ndarray:
-        """[prompt, slot, *features]: what is edited, given each slot's cell (-1 for none).
+    def parts(
+        self, cells: CellNumbers, site: str, stage: int, slots: Slots, *, at_unit: bool = False
+    ) -> Parts:
+        """Write out what is edited, given each slot's cell (-1 for none).
 
-        It holds readings if the edit needs them, as `slot_mask` does. With `at_unit` it is
-        [prompt, slot], and holds the entry at each slot's own neuron or feature.
+        With `at_unit`, a mask is [prompt, slot], and holds the entry at each slot's own neuron or
+        feature.
         """
         known = np.maximum(cells, 0)
         active = ((cells >= 0) & self.touched(known, site, stage))[None]
+        labels = self.index(known, "position") if self.columns is not None else None
         if self.columns is not None:
-            active = active & (self.columns[:, self.index(known, "position")] == slots.columns)
+            active = active & (self.columns[:, labels] == slots.columns)
         regions = np.where(active.any(0), self.region_of(known), -1)
-        if at_unit:
-            mask = self._mask_at_neurons(regions, self.units(known), site, stage, slots)
-        elif self.given:
-            mask = self._given_mask(regions, site, stage, slots)
-        else:
-            mask = slot_mask(self.regions[0], site, stage, slots, site in self.with_readings)
-        features = tuple(range(2, mask.ndim))
-        if site in self.with_readings and self.label_readings is not None:
-            labels = np.expand_dims(self.label_readings[:, self.index(known, "position")], features)
-            mask = self._read_as_labelled(mask, labels)
-        if self.unit_axis is not None and not at_unit:
-            size = axis_sizes(self.regions[0].spec, self.regions[0].batch, site)[self.unit_axis]
-            own = self.units(known)[:, None] == np.arange(size)
-            mask = mask * np.expand_dims(own, (0, *features[1:]))
-        return mask * np.expand_dims(active, features)
 
-    def joint_masks(
-        self, region: Region, site: str, stage: int, slots: Slots
-    ) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-        """Masks that hold all of a region's cells at once, each with the `columns` that it serves.
+        def mask_of(anchor: PositionAnchor | None) -> Mask:
+            if at_unit:
+                units = self.along(known, self.unit_axes[0])
+                return self._mask_at_units(regions, units, site, stage, slots, anchor) & active
+            mask = self._mask_of_regions(regions, site, stage, slots, anchor)
+            return mask & self._own_units(known, site, stage) & over_features(active, mask.ndim - 2)
 
-        There are several if two listed positions are one token and take different values.
+        by_label = {anchor: flags[:, labels] for anchor, flags in self.label_anchors.items()}
+        return self._by_anchor(site, mask_of, by_label)
+
+    def joint_parts(self, piece: Piece, slots: Slots) -> Iterator[tuple[Parts, Columns | None]]:
+        """Write out all of a piece's cells at once, with the `columns` that the masks serve.
+
+        There are several such if two listed positions are one token and take different values.
         """
-        mask = slot_mask(region, site, stage, slots, site in self.with_readings)
-        if site not in self.with_readings or self.columns is None or self.label_readings is None:
-            yield mask, self.columns
+
+        def mask_of(anchor: PositionAnchor | None) -> Mask:
+            return slot_mask(piece.region, piece.site, piece.stage, slots, anchor)
+
+        if piece.site not in self.split_by_anchor or self.columns is None:
+            yield self._by_anchor(piece.site, mask_of, {}), self.columns
             return
-        for code in np.unique(self.label_readings):
-            columns = np.where(self.label_readings == code, self.columns, -1)
-            yield self._read_as_labelled(mask, code), columns
+        for anchor, flags in self.label_anchors.items():
+            parts = self._by_anchor(piece.site, mask_of, {anchor: np.ones((1, 1), bool)})
+            yield parts, np.where(flags, self.columns, -1)
 
-    def _read_as_labelled(self, mask: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        unstated = len(readings(self.regions[0].batch))
-        return np.where(mask > 0 if self.labels_are_listed else mask == unstated, labels, mask)
-
-    def _given_mask(self, regions: np.ndarray, site: str, stage: int, slots: Slots) -> np.ndarray:
-        """`regions` has the number of each slot's region, or -1."""
-        # One shape for every tile, whichever selections it holds. It may be that none has the site.
-        shapes = {region.shape(site) for region in self.regions if site in region.sites}
-        shape = np.broadcast_shapes((1,) * (2 + len(sites.features(site))), *shapes)
-        last = len(slots.key_columns) if sites.has_keys(site) and shape[-1] > 1 else shape[-1]
-        with_readings = site in self.with_readings
-        mask = np.zeros((shape[0], len(slots), *shape[2:-1], last), int if with_readings else bool)
-        for number in np.unique(regions[regions >= 0]):
-            own = slot_mask(self.regions[number], site, stage, slots, with_readings)
-            mask[:, regions == number] = own[:, regions == number] if own.shape[1] > 1 else own
-        return mask
-
-    def _mask_at_neurons(
-        self, regions: np.ndarray, neurons: np.ndarray, site: str, stage: int, slots: Slots
-    ) -> np.ndarray:
-        with_readings = site in self.with_readings
-        mask = np.zeros((self.regions[0].prompts, len(slots)), np.int16 if with_readings else bool)
-        for number in np.unique(regions[regions >= 0]):
-            by_group, groups = self.regions[number].factored(site, stage, with_readings)
-            groups = groups[:, np.minimum(slots.columns, groups.shape[1] - 1)]
-            own = by_group[np.arange(len(by_group))[:, None], groups, neurons % by_group.shape[2]]
-            np.copyto(mask, own, where=regions == number)
-        return mask
-
-    def pieces(self) -> Iterator[tuple[str, int, Region, np.ndarray]]:
-        """Each edited site, stage and region, with the numbers [position, unit] of its cells."""
-        numbers = np.arange(len(self)).reshape(self.shape)
-        ordinary = ["layer", "position", self.unit_axis or "head"]
-        order = [*self.given, *filter(self.sweeps, ordinary)]
-        numbers = numbers.transpose([list(self.coords).index(axis) for axis in order])
-        sizes = [len(self.coords[axis]) if self.sweeps(axis) else 1 for axis in ordinary]
-        numbers = numbers.reshape(len(self.regions), *sizes)
-        for region, by_layer in zip(self.regions, numbers, strict=True):
+    def pieces(self) -> Iterator[Piece]:
+        """Go through each edited region, site and stage. Cells that a layer lacks are left out."""
+        axes = [*self.given, "layer", "position", *self.unit_axes]
+        order = [list(self.coords).index(a) for a in axes if a in self.given or self.sweeps(a)]
+        sizes = [len(self.coords[a]) if self.sweeps(a) else 1 for a in axes[len(self.given) :]]
+        numbers = np.arange(len(self)).reshape(self.shape).transpose(order)
+        for region, by_layer in zip(self.regions, numbers.reshape(-1, *sizes), strict=True):
             for site in region.sites:
                 for stage in region.stages[site]:
-                    layers = (
-                        np.equal(self.coords["layer"], stage) if self.sweeps("layer") else [True]
-                    )
-                    for chosen in by_layer[layers]:
-                        yield site, stage, region, chosen
+                    layers = self.coords["layer"] if self.sweeps("layer") else [stage]
+                    for of_layer in by_layer[np.equal(layers, stage)]:
+                        yield from self._piece(region, site, stage, of_layer)
+
+    def _piece(
+        self, region: Region, site: str, stage: int, numbers: Int[np.ndarray, "position *units"]
+    ) -> Iterator[Piece]:
+        sizes, swept, indices = region.layout(site).sizes_at(stage), self.unit_axes, {}
+        for place, axis in enumerate(swept, 1):
+            exists = np.less(self.coords[axis], sizes.get(axis) or 0)
+            indices[axis] = np.asarray(self.coords[axis])[exists]
+            numbers = numbers if exists.all() else numbers.compress(exists, place)
+        if numbers.size:
+            numbers = numbers.transpose(0, *(1 + swept.index(a) for a in sizes if a in swept))
+            units = tuple(indices.get(axis) for axis in sizes)
+            yield Piece(site, stage, region, numbers.reshape(len(numbers), -1), units)
+
+    def _by_anchor(
+        self,
+        site: str,
+        mask_of: Callable[[PositionAnchor | None], Mask],
+        by_label: dict[PositionAnchor, Bool[np.ndarray, "#prompt #slot"]],
+    ) -> Parts:
+        """Split a mask by anchor, given the anchor that each slot's label of `position` has."""
+        if site not in self.split_by_anchor:
+            return {None: mask_of(None)}
+        parts: dict[PositionAnchor | None, Mask] = {}
+        if not self.labels_are_listed:
+            anchors = (a for r in self.regions if site in r.sites for a in r.anchors(site))
+            parts = {anchor: mask_of(anchor) for anchor in dict.fromkeys(anchors)}
+        if by_label and (self.labels_are_listed or Counted.UNSTATED in parts):
+            relabelled = mask_of(None) if self.labels_are_listed else parts.pop(Counted.UNSTATED)
+            for anchor, flags in by_label.items():
+                part = relabelled & over_features(flags, relabelled.ndim - 2)
+                parts[anchor] = parts[anchor] | part if anchor in parts else part
+        return parts
+
+    def _own_units(self, cells: CellNumbers, site: str, stage: int) -> Mask:
+        """Flag each slot's own head or neuron, as [1, slot, *features]."""
+        region = next(region for region in self.regions if site in region.sites)
+        sizes, flags = region.layout(site).sizes_at(stage), np.array(True)
+        for axis in self.unit_axes:
+            if axis not in sizes:
+                return np.array(False)
+            is_own = self.along(cells, axis)[:, None] == np.arange(sizes[axis] or 0)
+            flags = flags & is_own.reshape(1, len(cells), *(-1 if a == axis else 1 for a in sizes))
+        return flags
+
+    def _mask_of_regions(
+        self,
+        regions: np.ndarray,
+        site: str,
+        stage: int,
+        slots: Slots,
+        anchor: PositionAnchor | None,
+    ) -> Mask:
+        """`regions` has the number of each slot's region, or -1."""
+        if not self.given:
+            return slot_mask(self.regions[0], site, stage, slots, anchor)
+        # One shape for every tile, whichever selections it holds.
+        having = [region for region in self.regions if site in region.sites]
+        layout = having[0].layout(site)
+        shape = np.broadcast_shapes(*{region.shape(site) for region in having})
+        prompts, _, *features = layout.cut(np.broadcast_to(False, shape), stage).shape
+        if layout.has_keys and features[-1] > 1:
+            features[-1] = len(slots.key_columns)
+        mask = np.zeros((prompts, len(slots), *features), bool)
+        for number in np.unique(regions[regions >= 0]):
+            part = slot_mask(self.regions[number], site, stage, slots, anchor)
+            chosen = regions == number
+            mask[:, chosen] = part[:, chosen] if part.shape[1] > 1 else part
+        return mask
+
+    def _mask_at_units(
+        self,
+        regions: np.ndarray,
+        units: np.ndarray,
+        site: str,
+        stage: int,
+        slots: Slots,
+        anchor: PositionAnchor | None,
+    ) -> Bool[np.ndarray, "prompt slot"]:
+        mask = np.zeros((self.regions[0].prompts, len(slots)), bool)
+        for number in np.unique(regions[regions >= 0]):
+            by_group, groups = self.regions[number].grouped_mask(site, stage, anchor)
+            groups = groups[:, np.minimum(slots.columns, groups.shape[1] - 1)]
+            part = by_group[np.arange(len(by_group))[:, None], groups, units % by_group.shape[2]]
+            np.copyto(mask, part, where=regions == number)
+        return mask

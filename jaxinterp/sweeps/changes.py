@@ -1,36 +1,39 @@
-"""The earliest point that each cell can change, and the prompts in which it can change nothing."""
+"""Find the earliest stage and column that each cell can change, and the prompts that it cannot.
+
+A cell starts there, and is not computed at all if it changes no prompt's metric.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxinterp.engine.binding import Bound, BoundEdits
-from jaxinterp.engine.regions import Region
+from jaxinterp.engine.binding import BoundEdit, BoundEdits
 from jaxinterp.engine.scoring import Scorer
-from jaxinterp.nn.outline import outline
-from jaxinterp.sweeps.cells import Cells
+from jaxinterp.sweeps.cells import Cells, Piece, per_unit
 
 NEVER = np.iinfo(np.int32).max
 
-Columns = Bool[np.ndarray, "prompt width+1"]
+Tokens = Bool[np.ndarray, "prompt width+1"]  # the last column stands for those after the prompt
 
 
-def find_changes(cells: Cells, edit: Bound, background: BoundEdits, scorer: Scorer) -> Cells:
-    """The cells with `entry`, `start`, `live` and `measured`."""
+def find_changes(cells: Cells, edit: BoundEdit, background: BoundEdits, scorer: Scorer) -> Cells:
+    """Fill in the cells' `entry`, `start`, `live` and `measured`."""
     batch = edit.batch
     real = np.pad(batch.valid[:, : batch.width], ((0, 0), (0, 1)))
     real[:, -1] = batch.columns > batch.width
-    matters = _Matters(edit, background, scorer, real)
+    reach = _Reach(edit, background, scorer, real)
     entry, start = np.full((2, len(cells)), NEVER, np.int32)
     live, inside = np.zeros((len(cells), len(batch)), bool), np.zeros(len(cells), bool)
-    for site, stage, region, numbers in cells.pieces():
-        inside[numbers] |= (_first_columns(cells, region, site, stage, real) < NEVER).any(-1)
-        first = _first_columns(cells, region, site, stage, matters(site, stage))
+    for piece in cells.pieces():
+        numbers = piece.numbers
+        inside[numbers] |= (_first_columns(cells, piece, real) < NEVER).any(-1)
+        first = _first_columns(cells, piece, reach.tokens_that_matter(piece.site, piece.stage))
         live[numbers] |= first < NEVER
         start[numbers] = np.minimum(start[numbers], first.min(-1))
-        entry[numbers] = np.minimum(entry[numbers], np.where(first.min(-1) < NEVER, stage, NEVER))
-    if edit.fns or background.whole or scorer.whole:
+        stage = np.where(first.min(-1) < NEVER, piece.stage, NEVER)
+        entry[numbers] = np.minimum(entry[numbers], stage)
+    if edit.functions or background.needs_full_batch or scorer.needs_full_batch:
         # A user's function sees all prompts, and may carry a change in one to the others.
         live[:] = live.any(1, keepdims=True)
     measured = np.repeat((inside | cells.has_selections)[:, None], len(batch), 1)
@@ -39,7 +42,7 @@ def find_changes(cells: Cells, edit: Bound, background: BoundEdits, scorer: Scor
             measured &= (columns >= 0).T[cells.index(np.arange(len(cells)), axis)]
     return replace(
         cells,
-        with_readings=frozenset(filter(edit.needs_readings, edit.sites)),
+        split_by_anchor=frozenset(filter(edit.depends_on_anchor, edit.sites)),
         entry=entry,
         start=np.minimum(start, batch.width - 1),
         live=live,
@@ -47,55 +50,59 @@ def find_changes(cells: Cells, edit: Bound, background: BoundEdits, scorer: Scor
     )
 
 
-def changing_columns(edit: Bound, background: BoundEdits, site: str) -> Columns:
-    """The columns where the edit could change a value."""
+def changing_tokens(edit: BoundEdit, background: BoundEdits, site: str) -> Tokens:
+    """Flag the tokens where the edit could change a value."""
+    batch = edit.batch
+    changes = np.ones((len(batch), batch.width + 1), bool)
+    changes[:, -1] = edit.reaches_following(site)
+    pairing = edit.sources.get(site) or edit.references.get(site)
+    # A wrapped module may let a token read later ones, so even a shared start can differ.
+    if pairing is not None and not edit.network.spec.wrapped:
+        changes[:, :-1] = ~pairing.unchanged()
     # From the background's first column on, the base may no longer be what a source matches.
-    changes = edit.changes(site)
     changes[:, background.first_column : -1] = True
-    changes[:, :-1] &= edit.batch.valid[:, : edit.batch.width]
+    changes[:, :-1] &= batch.valid[:, : batch.width]
     return changes
 
 
-class _Matters:
-    """The columns where an edit at a site and stage could change the metric."""
+class _Reach:
+    """Knows where an edit at a site and stage could change the metric."""
 
-    def __init__(self, edit: Bound, background: BoundEdits, scorer: Scorer, real: Columns) -> None:
+    def __init__(
+        self, edit: BoundEdit, background: BoundEdits, scorer: Scorer, real: Tokens
+    ) -> None:
         self.edit, width = edit, edit.batch.width
-        self.changes = {s: real & changing_columns(edit, background, s) for s in edit.sites}
+        self.changes = {s: real & changing_tokens(edit, background, s) for s in edit.sites}
         self.scored = np.isin(np.arange(width + 1), np.minimum(scorer.columns, width))
         self.is_alone = len(edit.sites) == 1 and not background.edits
-        # A user's function may move a change between positions, after the last attention too.
-        self.has_function = bool(edit.fns) or background.whole
+        # A user's function may move a change between positions, after the last mixer too.
+        self.has_function = bool(edit.functions) or background.needs_full_batch
 
-    def __call__(self, site: str, stage: int) -> Columns:
-        matters, spec = self.changes[site], self.edit.network.spec
-        declared = outline(spec).sites[site]
-        if stage <= 0 and declared.unmixed and self.is_alone:
-            matters = matters & ~self.edit.same_tokens(site)
-        if stage >= spec.layers - 1 and not declared.feeds_keys and not self.has_function:
-            matters = matters & self.scored
-        return matters
+    def tokens_that_matter(self, site: str, stage: int) -> Tokens:
+        tokens, declared = self.changes[site], self.edit.region.layout(site).by_stage[stage]
+        if stage <= 0 and declared.is_before_mixing and self.is_alone and site in self.edit.sources:
+            # Here a value depends on its own token alone, which the source may have too.
+            tokens = tokens & ~np.pad(self.edit.sources[site].same_tokens(), ((0, 0), (0, 1)))
+        is_last = stage >= self.edit.network.spec.layers - 1
+        if is_last and not declared.is_read_by_later_tokens and not self.has_function:
+            tokens = tokens & self.scored
+        return tokens
 
 
 def _first_columns(
-    cells: Cells, region: Region, site: str, stage: int, among: Columns
+    cells: Cells, piece: Piece, among: Tokens
 ) -> Int[np.ndarray, "position unit prompt"]:
-    """The first of some columns that each cell selects in each prompt, or NEVER."""
-    by_group, groups = region.factored(site, stage)
-    if cells.unit_axis is None:
-        by_group = by_group.any(tuple(range(2, by_group.ndim)))[:, :, None]
-    else:
-        by_group = by_group.any(tuple(range(3, by_group.ndim)))
-        if by_group.shape[2] > 1:
-            by_group = by_group[:, :, cells.coords[cells.unit_axis]]
+    """Find the first of some tokens that each cell selects in each prompt, or NEVER."""
+    by_group, groups = piece.region.grouped_mask(piece.site, piece.stage)
+    by_group = per_unit(np.asarray(by_group), piece.units, np.any)
     columns = np.where(among, np.arange(among.shape[1], dtype=np.int32), NEVER)
     rows = np.arange(len(among))[:, None]
     if cells.columns is not None:
-        own = np.where(cells.columns >= 0, columns[rows, cells.columns], NEVER)
+        of_label = np.where(cells.columns >= 0, columns[rows, cells.columns], NEVER)
         selected = by_group[rows % len(by_group), groups[rows, cells.columns]]
-        return np.where(selected, own[:, :, None], NEVER).transpose(1, 2, 0)
+        return np.where(selected, of_label[:, :, None], NEVER).transpose(1, 2, 0)
     first = np.full((len(among), by_group.shape[2]), NEVER, np.int32)
     for group in np.flatnonzero(by_group.any((0, 2))):
-        own = np.where(groups == group, columns, NEVER).min(1, keepdims=True)
-        first = np.minimum(first, np.where(by_group[:, group], own, NEVER))
+        of_group = np.where(groups == group, columns, NEVER).min(1, keepdims=True)
+        first = np.minimum(first, np.where(by_group[:, group], of_group, NEVER))
     return first.T[None]

@@ -1,15 +1,14 @@
-"""Computing the readout's numbers for some cells, tile by tile."""
+"""Compute the readout's numbers for some cells: plan their tiles, run each, and score it."""
 
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jaxinterp.engine import costs, devices
 from jaxinterp.engine.jobs import Chunk, Job
@@ -18,38 +17,42 @@ from jaxinterp.sweeps import tiles
 from jaxinterp.sweeps.base_run import BaseRun
 from jaxinterp.sweeps.idle import changing_cells
 from jaxinterp.sweeps.plan import Planner
-from jaxinterp.sweeps.tiles import Finals, Tile
+from jaxinterp.sweeps.tiles import FinalStates, Tile
 
 # A user's metric is scored, and stored, after at most this many cells.
 CELLS_IN_A_ROUND = 1024
 
 
-class Found(NamedTuple):
-    cells: np.ndarray
+class CellResults(NamedTuple):
+    """The numbers or metrics of some cells."""
+
+    cells: Int[np.ndarray, " cell"]
     values: Float[np.ndarray, "cell prompt ..."]
 
 
 class Evaluator(Protocol):
+    """Computes cells on some prompts. There is one for built-in metrics and one for a user's."""
+
     rows: np.ndarray  # the prompts that it scores
 
     def __call__(
         self, cells: np.ndarray, done: Callable[[np.ndarray], bool], *, precise: bool = False
-    ) -> Iterator[Found]:
-        """The numbers of the controls, which come first, and of the cells that are not `done`."""
+    ) -> Iterator[CellResults]:
+        """Yield the numbers of the control, which comes first, and of the cells not yet `done`."""
 
     def changing(self) -> Bool[np.ndarray, "cell prompt"]:
         """The entries that an edit of features can change."""
 
 
 class OneChunk:
-    """For a built-in metric, which scores each prompt by itself."""
+    """Computes cells on one chunk, for a built-in metric, which scores each prompt by itself."""
 
     def __init__(self, planner: Planner, chunk: Chunk) -> None:
-        self.planner, self.chunk, self.rows = planner, chunk, chunk.own
+        self.planner, self.chunk, self.rows = planner, chunk, chunk.real_rows
 
     def __call__(
         self, cells: np.ndarray, done: Callable[[np.ndarray], bool], *, precise: bool = False
-    ) -> Iterator[Found]:
+    ) -> Iterator[CellResults]:
         return self.results(cells, done, precise, tiles.score)
 
     def changing(self) -> Bool[np.ndarray, "cell prompt"]:
@@ -64,8 +67,8 @@ class OneChunk:
         cells: np.ndarray,
         done: Callable[[np.ndarray], bool],
         precise: bool,
-        finish: Callable[[BaseRun, Tile, Finals], jax.Array],
-    ) -> Iterator[Found]:
+        finish: Callable[[BaseRun, Tile, FinalStates], jax.Array],
+    ) -> Iterator[CellResults]:
         # Finished cells are planned too, so that a resumed sweep runs the very same tiles.
         plan = self.planner.plan(self.chunk, cells, precise=precise)
         self.chunk.n_bytes = plan.n_bytes
@@ -73,7 +76,7 @@ class OneChunk:
         stages = np.cumsum([self.base.network.spec.layers + 1 - tile.entry for tile in todo])
 
         def start(tile: Tile) -> jax.Array:
-            return finish(self.base, tile, self.planner.kind.run(self.base, tile))
+            return finish(self.base, tile, self.planner.runner.run(self.base, tile))
 
         # The next tile is under way while one is fetched, so that the device never waits.
         pending = start(todo[0])
@@ -82,7 +85,7 @@ class OneChunk:
             if index + 1 < len(todo):
                 pending = start(todo[index + 1])
             values = np.asarray(result)[: self.chunk.real, : len(tile.cells)]
-            yield Found(tile.cells, values.swapaxes(0, 1))
+            yield CellResults(tile.cells, values.swapaxes(0, 1))
             if not precise:
                 self.chunk.report(stages[index] / stages[-1])
 
@@ -100,21 +103,21 @@ class AllPrompts:
         self.rows = np.arange(len(planner.batch))
         network, scorer = self.problem.network, self.problem.scorer
         entries = len(self.rows) * len(scorer.columns)
-        self.cell_bytes = entries * costs.point_bytes(network, ["final_norm"])
+        self.cell_bytes = entries * costs.stream_bytes(network)
         self.logit_bytes = entries * 4 * network.spec.vocab
 
     def __call__(
         self, cells: np.ndarray, done: Callable[[np.ndarray], bool], *, precise: bool = False
-    ) -> Iterator[Found]:
-        fitting = self.planner.job.budget // 2 // self.cell_bytes - len(self.planner.controls)
+    ) -> Iterator[CellResults]:
+        fitting = self.planner.job.budget // 2 // self.cell_bytes - 1
         size = min(max(fitting, 1), CELLS_IN_A_ROUND)
         rounds = np.array_split(cells, max(math.ceil(len(cells) / size), 1))
         todo = [some for some in rounds if not done(some)] or [cells[:0]]
         for some in todo:
-            numbered = np.concatenate([self.planner.controls, some]).astype(int)
+            numbered = np.append(tiles.CONTROL, some).astype(int)
             share = 0 if precise else 1 / len(todo)
             # The hidden states get no name, which would keep them all through the next round.
-            yield Found(numbered, self._scored(self._hidden(some, precise, share)))
+            yield CellResults(numbered, self._scored(self._hidden(some, precise, share)))
 
     def changing(self) -> Bool[np.ndarray, "cell prompt"]:
         def work(chunk: Chunk) -> np.ndarray:
@@ -125,20 +128,17 @@ class AllPrompts:
         return np.broadcast_to(by_prompt.any(0, keepdims=True).T, by_prompt.shape[::-1])
 
     def _hidden(self, cells: np.ndarray, precise: bool, share: float) -> np.ndarray:
-        """[prompt, control or cell, scored, embed]. `cells` are in increasing order."""
-        planner, network, controls = self.planner, self.problem.network, len(self.planner.controls)
-        shape = len(self.rows), controls + len(cells), len(self.problem.scorer.columns)
+        """Compute [prompt, control or cell, scored, embed] for cells in increasing order."""
+        planner, network = self.planner, self.problem.network
+        shape = len(self.rows), 1 + len(cells), len(self.problem.scorer.columns)
         hidden = np.empty((*shape, network.spec.width), network.dtype)
 
         def work(chunk: Chunk) -> None:
-            one, jittered = OneChunk(planner, chunk), itertools.count(1)
-            for found in one.results(cells, lambda _: False, precise, tiles.hidden_states):
-                for cell, values in zip(*found, strict=True):
-                    if cell >= 0:
-                        place = controls + int(np.searchsorted(cells, cell))
-                    else:
-                        place = 0 if cell == tiles.NULL else next(jittered)
-                    hidden[chunk.own, place] = values
+            one = OneChunk(planner, chunk)
+            for results in one.results(cells, lambda _: False, precise, tiles.hidden_states):
+                for cell, values in zip(*results, strict=True):
+                    place = 0 if cell == tiles.CONTROL else 1 + int(np.searchsorted(cells, cell))
+                    hidden[chunk.real_rows, place] = values
 
         with _setting_aside(planner.job, hidden.nbytes):
             planner.job.run(planner.batch.lengths, planner.need, work, share)

@@ -1,11 +1,14 @@
-"""The tiles of an ordinary sweep: each cell's edit, and all that follows from it."""
+"""Run a tile of an ordinary sweep: start at the edited stage, apply each cell's edit, and go on."""
+
+from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxinterp.engine.forward import INPUT
-from jaxinterp.engine.ops import Arithmetic, OneNeuron, Op
+from jaxinterp.engine.ops import OneNeuron, Op
 from jaxinterp.engine.step import NEURON_CHANGE, compiled, recorded
+from jaxinterp.nn.block import Block
 from jaxinterp.nn.context import Context
 from jaxinterp.nn.rank_one import RankOne
 from jaxinterp.nn.transformer import forward
@@ -18,18 +21,19 @@ from jaxinterp.sweeps.savings import (
     may_be_idle,
     stays_rank_one,
 )
-from jaxinterp.sweeps.tiles import Finals, Kind, Tile
+from jaxinterp.sweeps.tiles import FinalStates, Tile, TileRunner
 
 
-class Exact(Kind):
+class ExactRunner(TileRunner):
+    """Computes each cell by resuming the unedited run, with every saving that `savings` allows."""
+
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self.one_neuron, self.rank_one = edits_one_neuron(problem), stays_rank_one(problem)
         self.skips_idle = may_be_idle(problem)
 
-    @property
-    def known(self) -> tuple[str, ...]:
-        return known_points(self.problem)
+    def known_points(self, block: Block) -> tuple[str, ...]:
+        return known_points(self.problem, block)
 
     @property
     def tapped(self) -> set[str]:
@@ -46,30 +50,28 @@ class Exact(Kind):
         needed, plain = flops(self.problem, live)
         return {"flops": needed, "plain_flops": plain}
 
-    def run(self, base: BaseRun, tile: Tile) -> Finals:
+    def run(self, base: BaseRun, tile: Tile) -> FinalStates:
         run = _TileRun(self, base, tile)
         x = run.through(tile.entry, base.network.spec.layers, base.input(tile.entry, run.slots))
-        return Finals(x, run.slots, run.rank_one)
+        return FinalStates(x, run.slots, run.rank_one)
 
 
 class _TileRun:
     """One tile on its way through the stages."""
 
-    def __init__(self, kind: Exact, base: BaseRun, tile: Tile) -> None:
-        self.kind, self.base, self.tile = kind, base, tile
+    def __init__(self, runner: ExactRunner, base: BaseRun, tile: Tile) -> None:
+        self.runner, self.base, self.tile = runner, base, tile
         self.slots = base.slots(tile.starts, tile.slots)
         self.view = self.slots.view(base.batch)
         self.rank_one: RankOne | None = None  # the latest stream, while it has that form
 
     def through(self, first: int, last: int, x: Array) -> Array:
-        base = self.base
-        for stage, output, context in forward(
-            compiled(base.network, first, last), x, self._context
-        ):
+        base, stages = self.base, compiled(self.base.network, first, last)
+        for stage, output, context in forward(stages, x, self._context):
             x = output
             if context.keep is not None:
                 self.slots = self.slots.take(np.asarray(context.keep))
-            if self.kind.rank_one and NEURON_CHANGE in recorded(context):
+            if self.runner.rank_one and NEURON_CHANGE in recorded(context):
                 unedited, columns = base.values[stage + 1][INPUT], self.slots.columns - base.start
                 self.rank_one = RankOne(unedited, columns, *recorded(context)[NEURON_CHANGE])
             elif stage < base.network.spec.layers:
@@ -77,26 +79,19 @@ class _TileRun:
         return x
 
     def _context(self, stage: int) -> Context:
+        """Give a stage the ops of the tile's cells, and the unedited values that it can use."""
         base, tile, layers = self.base, self.tile, self.base.network.spec.layers
         ops, one_neuron = self._ops(stage), None
-        if ops and self.kind.one_neuron:
+        if ops and self.runner.one_neuron:
             (op,) = ops
-            assert isinstance(op, Arithmetic)
-            neurons = base.cells.units(np.maximum(tile.cell_of(self.slots), 0))
+            neurons = base.cells.along(tile.cell_of(self.slots).clip(0), base.cells.unit_axes[0])
             ops, one_neuron = (), OneNeuron(op, neurons)
-        context = base.context(
-            stage,
-            self.slots,
-            self.view,
-            known=stage == tile.entry,
-            anchored=tile.anchored,
-            ops=ops,
-            one_neuron=one_neuron,
-            rank_one=self.rank_one if stage < layers else None,
-        )
-        return (
-            context._replace(keep=self._kept()) if stage == max(layers - 1, tile.entry) else context
-        )
+        taps = base.taps(stage, known=stage == tile.entry, difference_form=tile.difference_form)
+        rank_one = self.rank_one if stage < layers else None
+        taps = replace(taps, ops=ops, one_neuron=one_neuron, rank_one=rank_one)
+        context = base.context(stage, self.slots, self.view, taps)
+        is_last_layer = stage == max(layers - 1, tile.entry)
+        return context._replace(keep=self._kept()) if is_last_layer else context
 
     def _ops(self, stage: int) -> tuple[Op, ...]:
         base, cells = self.base, self.tile.cell_of(self.slots)
@@ -107,13 +102,15 @@ class _TileRun:
             if (controls_enter and stage in base.edit.region.stages[site]) or (
                 base.cells.touched(real, site, stage).any()
             ):
-                mask = base.cells.mask(cells, site, stage, self.slots, at_unit=self.kind.one_neuron)
-                ops.append(base.edit.op(site, stage, self.slots, mask))
+                parts = base.cells.parts(
+                    cells, site, stage, self.slots, at_unit=self.runner.one_neuron
+                )
+                ops.append(base.edit.op(site, stage, self.slots, parts))
         return tuple(ops)
 
     def _kept(self) -> np.ndarray | None:
-        """The slots that the last layer must compute, if they are fewer than all."""
+        """List the slots that the last layer must compute, or give None for all."""
         size = self.tile.most_cells * len(self.base.scorer.columns)
-        if size >= len(self.slots) or self.base.whole:
+        if size >= len(self.slots) or self.base.runs_all_columns:
             return None
         return np.resize(self.base.scored_slots(self.slots), size)

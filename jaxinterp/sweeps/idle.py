@@ -1,4 +1,4 @@
-"""The cells that leave a dictionary's features as they are, such as zeroing one that is off.
+"""Find the cells that leave a dictionary's features as they are, such as zeroing one that is off.
 
 Which those are depends on the prompts, so they are found from each chunk's unedited run.
 """
@@ -10,11 +10,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool
 
 from jaxinterp.engine.ops import Op
-from jaxinterp.engine.step import Compiled, recorded
+from jaxinterp.engine.step import Compiled, Taps, recorded
 from jaxinterp.nn.dictionary import Features
 from jaxinterp.nn.sharding import replicate
 from jaxinterp.sweeps.base_run import BaseRun
-from jaxinterp.sweeps.joint import Places, joint_ops
+from jaxinterp.sweeps.joint import CellPlaces, joint_ops
 
 
 def changing_cells(base: BaseRun) -> Bool[np.ndarray, "cell prompt"]:
@@ -25,17 +25,18 @@ def changing_cells(base: BaseRun) -> Bool[np.ndarray, "cell prompt"]:
     """
     cells, slots = base.cells, base.slots([base.start])
     view, valid = slots.view(base.batch), base.batch.valid[:, slots.columns]
-    found = np.zeros((len(cells), len(base.rows)), bool)
+    changes = np.zeros((len(cells), len(base.rows)), bool)
     features: dict[tuple[str, int], Features] = {}
-    for site, stage, region, numbers in sorted(cells.pieces(), key=lambda piece: piece[:2]):
+    for piece in sorted(cells.pieces(), key=lambda piece: (piece.site, piece.stage)):
+        site, stage = piece.site, piece.stage
         if (site, stage) not in features:
-            context = base.context(stage, slots, view, record=(site,))
+            context = base.context(stage, slots, view, Taps(record=(site,)))
             Compiled(base.network.stage(stage))(base.input(stage, slots), context)
             features = {(site, stage): recorded(context)[site]}  # one layer's at a time
-        for op, places in joint_ops(base, region, site, stage, slots):
+        for op, places in joint_ops(base, piece, slots):
             flags = _changes(base.network.mesh, op, features[site, stage], valid, places)
-            found[numbers] |= np.asarray(flags)
-    return found
+            changes[piece.numbers] |= np.asarray(flags)
+    return changes
 
 
 @jax.jit(static_argnums=0)
@@ -44,6 +45,6 @@ def _changes(
     op: Op,
     features: Features,
     valid: Bool[np.ndarray, "prompt slot"],
-    places: Places,
+    places: CellPlaces,
 ) -> Bool[Array, "position unit prompt"]:
     return replicate(mesh, places.by_cell(op(features) != features, valid, jnp.any))

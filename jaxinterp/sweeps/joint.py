@@ -1,4 +1,8 @@
-"""All of a region's cells as one op on the unedited run, and each cell's share of the result."""
+"""Apply all of a piece's cells as one op to the unedited run, and split the result by cell.
+
+Attribution sums each cell's change times the gradient this way, and `idle` finds the cells that
+change nothing.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -8,44 +12,38 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, Shaped
 
 from jaxinterp.engine.ops import Op
-from jaxinterp.engine.regions import Region
 from jaxinterp.engine.slots import Slots
 from jaxinterp.sweeps.base_run import BaseRun
+from jaxinterp.sweeps.cells import Piece, Units, per_unit
 
 
-class Places(NamedTuple):
-    """Where the cells lie in a site's value. An axis that is not swept is None."""
+class CellPlaces(NamedTuple):
+    """Where the cells lie in a site's value."""
 
-    slots: Int[np.ndarray, "prompt position"] | None  # -1 where the run has no such token
-    units: Int[np.ndarray, " unit"] | None
+    # -1 where the run has no such token. None if `position` is not swept.
+    slots: Int[np.ndarray, "prompt position"] | None
+    units: Units
 
     def by_cell(
         self,
         values: Shaped[Array, "prompt slot *features"],
         counted: Bool[np.ndarray, "prompt slot"],
-        reduce: Callable[..., Array],
+        combine: Callable[..., Array],
     ) -> Shaped[Array, "position unit prompt"]:
-        """`jnp.sum` or `jnp.any` of each cell's entries in the counted slots."""
+        """Take `jnp.sum` or `jnp.any` of each cell's entries in the counted slots."""
         nothing = jnp.zeros((), values.dtype)
-        units = 1 if self.units is None else values.shape[2]
-        values = reduce(values.reshape(*values.shape[:2], units, -1), 3)
-        if self.units is not None:
-            values = values[:, :, self.units]
-        values = jnp.where(counted[:, :, None], values, nothing)
+        values = jnp.where(counted[:, :, None], per_unit(values, self.units, combine), nothing)
         if self.slots is None:
-            values = reduce(values, 1, keepdims=True)
+            values = combine(values, 1, keepdims=True)
         else:
             picked = values[jnp.arange(len(values))[:, None], self.slots]
             values = jnp.where(self.slots[:, :, None] >= 0, picked, nothing)
         return values.transpose(1, 2, 0)
 
 
-def joint_ops(
-    base: BaseRun, region: Region, site: str, stage: int, slots: Slots
-) -> Iterator[tuple[Op, Places]]:
-    """An op for each of `Cells.joint_masks`, with the cells that it serves. `slots` are one run."""
-    cells = base.cells
-    units = None if cells.unit_axis is None else np.asarray(cells.coords[cells.unit_axis])
-    for mask, columns in cells.joint_masks(region, site, stage, slots):
-        own = None if columns is None else np.maximum(columns - slots.columns[0], -1)
-        yield base.edit.op(site, stage, slots, mask), Places(own, units)
+def joint_ops(base: BaseRun, piece: Piece, slots: Slots) -> Iterator[tuple[Op, CellPlaces]]:
+    """Yield the ops that stand for all of a piece's cells in one run of slots, with their cells."""
+    for parts, columns in base.cells.joint_parts(piece, slots):
+        cell_slots = None if columns is None else np.maximum(columns - slots.columns[0], -1)
+        op = base.edit.op(piece.site, piece.stage, slots, parts)
+        yield op, CellPlaces(cell_slots, piece.units)

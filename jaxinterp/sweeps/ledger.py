@@ -1,4 +1,4 @@
-"""A sweep's results so far, in memory and, if there is a store, on disk."""
+"""Keep a sweep's results so far in memory, and write them to the store if there is one."""
 
 import contextlib
 import itertools
@@ -35,9 +35,10 @@ class _StorePart:
 
 
 class Ledger:
-    """The first value written for an entry is the one that stays.
+    """The values [cell, prompt], the baseline and the noise, with flags for which are done.
 
-    It covers the prompts from `first` on, and its methods take their indices among all prompts.
+    The first value written for an entry is the one that stays. A ledger covers the prompts from
+    `first` on, and its methods take their indices among all prompts.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Ledger:
 
     @classmethod
     def empty(cls, template: xr.DataArray, first: int = 0) -> "Ledger":
-        """For a result like `template`, whose last axis counts prompts."""
+        """Make a ledger for a result like `template`, whose last axis counts prompts."""
         prompts = template.shape[-1]
         shape = template.size // prompts, prompts
         baseline, noise = np.full((2, prompts), np.nan, template.dtype)
@@ -83,7 +84,7 @@ class Ledger:
                 self._store.write(cells, span, now.values[cells, span])
 
     def write_baseline(self, rows: np.ndarray, baseline: np.ndarray, noise: np.ndarray) -> None:
-        """A noise of NaN may be filled in by a later call."""
+        """Enter some prompts' baseline. A noise of NaN may be filled in by a later call."""
         now = self.progress
         for span, part in _spans(rows - self.first):
             now.enter_baseline(span, baseline[part], noise[part])
@@ -101,8 +102,10 @@ class Ledger:
             return
         now, size, parts = self.progress, len(self.progress.values) // count, []
         for first in range(0, count * size, size):
-            own = slice(first, first + size)
-            view = replace(now, values=now.values[own], done=now.done[own], noise=now.noise.copy())
+            cells = slice(first, first + size)
+            view = replace(
+                now, values=now.values[cells], done=now.done[cells], noise=now.noise.copy()
+            )
             store = None if self._store is None else _StorePart(self._store, first)
             parts.append(Ledger(view, store, self.first))
         yield parts
@@ -112,7 +115,7 @@ class Ledger:
             self.write_baseline(self.rows[known], now.baseline[known], noise[known])
 
     def finish(self, attrs: Mapping[str, Any]) -> Progress:
-        """The results, with those of other shards."""
+        """Close the store, and give the results together with those of other shards."""
         return self._store.finish(attrs) if isinstance(self._store, Store) else self.progress
 
 

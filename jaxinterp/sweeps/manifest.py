@@ -1,6 +1,7 @@
-"""What makes two sweeps the same. Stores hold this, so a sweep's manifest must never change.
+"""Describe a sweep by hashes, by which a store knows that a later call is the same sweep.
 
-Each part lists what version 1 covered, and then the later fields that are in use.
+Stores hold this manifest, so it must never change. Each part lists what version 1 covered, and then
+the later fields that are in use.
 """
 
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxinterp.engine.binding import Bound
+from jaxinterp.engine.binding import BoundEdit
 from jaxinterp.engine.scoring import Scorer
 from jaxinterp.interventions.prompts import Batch
 from jaxinterp.interventions.selections import Selection
@@ -19,7 +20,7 @@ from jaxinterp.sweeps.problem import Problem
 
 
 def manifest(problems: Sequence[Problem], method: str) -> dict[str, Any]:
-    """Of one problem, or of those along an axis of edits, which differ only in their edit."""
+    """Describe one problem, or those along an axis of edits, which differ only in their edit."""
     problem = problems[0]
     scorer, cells = problem.scorer, problem.cells
     given = [region.selection for region in cells.regions] if cells.given else []
@@ -59,7 +60,7 @@ def _tokens(batch: Batch) -> list[object]:
     return [[batch.ids(row) for row in range(len(batch))], names, *later.items()]
 
 
-def _edit(bound: Bound) -> str:
+def _edit(bound: BoundEdit) -> str:
     edit = bound.edit
     other = None if bound.other is None else _tokens(bound.other)
     fn = edit.given.item if edit.kind == "apply" and edit.given is not None else None

@@ -1,6 +1,4 @@
-"""A metric under one set of edits: a plain pass, with no sweep."""
-
-from typing import Any
+"""`ji.measure` and `ji.score`: a metric under one set of edits, from one plain pass."""
 
 import jax
 import numpy as np
@@ -8,21 +6,21 @@ import xarray as xr
 from jaxtyping import Array, Float, Int
 
 from jaxinterp.engine.jobs import Chunk, open_job
-from jaxinterp.engine.measuring import Measurement
-from jaxinterp.engine.readout import AnyHidden, Hidden, read_out
-from jaxinterp.engine.scoring import Scorer
+from jaxinterp.engine.measurement import Measurement
+from jaxinterp.engine.readout import Hidden
+from jaxinterp.engine.scoring import metric_on_host
 from jaxinterp.engine.steady import steady_shapes
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import PromptsLike
-from jaxinterp.model import Edits, Model, codec
-from jaxinterp.nn.network import Network
+from jaxinterp.metrics import MetricLike
+from jaxinterp.model.api import Edits, Model, codec
 from jaxinterp.nn.products import wide
 from jaxinterp.nn.sharding import replicate, to_host
 from jaxinterp.sweeps.problem import report_not_finite
 
 
 def measure(
-    model: Model, prompts: PromptsLike, *edits: Edits, metric: Any, bos: bool | None = None
+    model: Model, prompts: PromptsLike, *edits: Edits, metric: MetricLike, bos: bool | None = None
 ) -> xr.DataArray:
     """The metric for each prompt, after the edits in order. `kl` compares with no edit at all."""
     coder, network = codec(model), model.network
@@ -30,20 +28,19 @@ def measure(
     scorer, need = measurement.scorer, measurement.need
 
     def hidden(chunk: Chunk, edited: bool = True) -> Hidden:
-        found = measurement.hidden(chunk.rows, edited=edited)
-        _refuse_traced(found)
-        return found
+        states = measurement.hidden(chunk.rows, edited=edited)
+        _refuse_traced(states)
+        return states
 
     def scored(chunk: Chunk) -> np.ndarray:
-        edited = hidden(chunk)
-        unedited = hidden(chunk, edited=False) if measurement.compares else edited
-        return _on_host(network, scorer.take(chunk.rows), edited, unedited)
+        unedited = hidden(chunk, edited=False) if measurement.compares else None
+        return metric_on_host(network, scorer.take(chunk.rows), hidden(chunk), unedited)
 
     with open_job(network, "measure") as job:
-        if scorer.whole:
+        if scorer.needs_full_batch:
             lengths = scorer.batch.lengths
             every = job.gather(lengths, need, lambda chunk: to_host(network.mesh, hidden(chunk)))
-            values = _on_host(network, scorer, every, every)
+            values = metric_on_host(network, scorer, every, None)
         else:
             values = job.gather(scorer.batch.lengths, need, scored)
     values = values.astype(wide(network.dtype))
@@ -56,7 +53,7 @@ def score(
     model: Model,
     prompts: PromptsLike | Int[Array, "prompt position"],
     *edits: Edits,
-    metric: Any,
+    metric: MetricLike,
     bos: bool | None = None,
 ) -> Float[Array, " prompt"]:
     """`measure` as a JAX array, for use as a loss under `jax.grad`, `jax.jit` and `jax.vmap`.
@@ -80,15 +77,3 @@ def _refuse_traced(hidden: jax.Array) -> None:
             "ji.measure gives xarray, so it cannot run under jax.grad, jit or vmap. Use ji.score, "
             "or the logits of Model.run, which can."
         )
-
-
-def _on_host(
-    network: Network, scorer: Scorer, edited: AnyHidden, unedited: AnyHidden
-) -> np.ndarray:
-    """The metric, finished in float64."""
-
-    def numbers(hidden: AnyHidden) -> np.ndarray:
-        return np.asarray(read_out(network.unembedding, scorer.readout, hidden, unedited))[:, 0]
-
-    raw = numbers(edited)
-    return scorer.finish(raw, raw if edited is unedited else numbers(unedited))

@@ -49,7 +49,7 @@ def is_needed(ledger: Ledger, cells: np.ndarray, rows: np.ndarray) -> bool:
 def plan_rerun(planner: Planner, todo: np.ndarray, effects: Entries) -> tuple[Planner, np.ndarray]:
     """A planner for the second run, and the places in `todo` of the cells that it is to run."""
     sizes, problem = _squares(effects).mean(1), planner.problem
-    if planner.keep.anchored:
+    if planner.keep.difference_form:
         return planner, _sample(sizes, int(np.clip(len(todo) // 10, FEWEST_CELLS, MOST_CELLS)))
     # A tile costs the same however few cells it has, so each is filled with cells of its stage.
     entries, lengths = problem.cells.entry[todo], planner.batch.columns - problem.cells.start[todo]
@@ -65,7 +65,7 @@ def plan_rerun(planner: Planner, todo: np.ndarray, effects: Entries) -> tuple[Pl
     rerun, network = copy.copy(planner), _nudged(problem.network)
     edit = replace(problem.edit, network=network)
     rerun.problem = replace(problem, network=network, edit=edit)
-    rerun.controls_entry, rerun.keeps_shapes = int(stages[0]), True
+    rerun.control_entry, rerun.keeps_shapes = int(stages[0]), True
     return rerun, np.sort(np.concatenate(picks))
 
 
@@ -92,7 +92,7 @@ def by_prompt(
     means = totals / np.maximum(np.bincount(groups[measured], minlength=1), 1)
     squares = means[groups] * growth
     # A precise run gives an entry's error itself. A nudged run is as wrong as the first.
-    trust = 1 if rerun.keep.anchored else 0.5
+    trust = 1 if rerun.keep.difference_form else 0.5
     squares[measured] += trust * (_squares(errors[measured]) - squares[measured])
     squares = MARGIN**2 * (squares + sizes * switched_off)
     if problem.scorer.readout.kind in ("log_prob", "kl"):
@@ -121,13 +121,15 @@ def _nudged(network: Network) -> Network:
     rng = np.random.default_rng(0)
 
     def flip(weight: jax.Array) -> jax.Array:
-        values = to_host(network.mesh, weight).astype(network.dtype)
+        values = to_host(network.mesh, weight).astype(np.float32 if network.mixed else weight.dtype)
         bits = values.view(f"u{values.itemsize}")
         # A 16-bit product is rounded once. A wider one is rounded at each term, and so by more.
         bits ^= rng.integers(2 if values.itemsize == 2 else 4, size=bits.shape, dtype=bits.dtype)
         return jax.device_put(values, weight.sharding if weight.committed else None)
 
     def nudge(weights: Weights) -> Weights:
-        return weights | {name: flip(weights[name]) for name in sorted(weights) if "_norm" in name}
+        # Which of a wrapped module's weights are norms is not known, so all are nudged.
+        names = (name for name in sorted(weights) if "_norm" in name or network.spec.wrapped)
+        return weights | {n: flip(weights[n]) for n in names if weights[n].dtype.kind in "fV"}
 
     return replace(network, outer=nudge(network.outer), blocks=tuple(map(nudge, network.blocks)))

@@ -1,7 +1,8 @@
-"""Packing cells into tiles of one shape. Pure Python: nothing here touches a device.
+"""Pack cells into tiles of one shape, so that they share compiled code. No device is touched.
 
-A cell takes one slot for each column from its first changed one to the end. A tile holds cells
-that enter at the same stage, so it skips the stages before that.
+A cell takes one slot for each column from its first changed one to the end. A tile holds cells that
+enter at the same stage, so it skips the stages before that. The planner tries each size of tile
+that fits the memory budget, and takes the one with the least estimated time.
 """
 
 import math
@@ -12,21 +13,22 @@ from functools import lru_cache
 import numpy as np
 
 from jaxinterp.engine import costs, devices
-from jaxinterp.engine.jobs import Chunk, Job, Need
+from jaxinterp.engine.jobs import Chunk, Job, MemoryNeed
 from jaxinterp.engine.readout import VOCAB_BLOCK
 from jaxinterp.errors import InputError, size_text
 from jaxinterp.nn.outline import outline
-from jaxinterp.sweeps.base_run import Keep
+from jaxinterp.sweeps.base_run import WhatToKeep
 from jaxinterp.sweeps.savings import first_column
-from jaxinterp.sweeps.tiles import NULL, Kind, Tile
+from jaxinterp.sweeps.tiles import CONTROL, Tile, TileRunner
 
+MOST_WRAPPED_SLOTS = 1024  # in a tile of a wrapped module, whose cells do not see one another
 RERUN_TILES = 2  # at least so many run a second time, for the rounding noise
 
 Counts = tuple[tuple[int, int], ...]  # (slots in a cell, how many such cells), longest first
 
 
 @dataclass(frozen=True)
-class Plan:
+class TilePlan:
     tiles: list[Tile]  # the one with the control comes first
     n_bytes: int  # activations per device
 
@@ -34,44 +36,46 @@ class Plan:
 class Planner:
     """Plans tiles of one kind for the cells numbered in `todo`, with at most `most_cells` each."""
 
-    def __init__(self, kind: Kind, todo: np.ndarray, job: Job, most_cells: int | None) -> None:
-        problem = self.problem = kind.problem
-        self.kind, self.job, self.batch = kind, job, problem.scorer.batch
+    def __init__(
+        self, runner: TileRunner, todo: np.ndarray, job: Job, most_cells: int | None
+    ) -> None:
+        problem = self.problem = runner.problem
+        self.runner, self.job, self.batch = runner, job, problem.scorer.batch
         self.most_cells = 1 if problem.has_function else most_cells
-        self.controls = [NULL]
         # The slots and the most cells of a tile, by the chunk's prompts and length.
         self.shapes: dict[tuple[int, int], tuple[int, int]] = {}
         self.keeps_shapes = False  # whether later plans take those, and so compile nothing
         self.idle = np.flatnonzero(~problem.cells.live.any(1))  # the cells that change nothing
-        self.controls_entry = int(problem.cells.entry.min(initial=problem.network.spec.layers))
-        stages = kind.resumes_from({self.controls_entry, *problem.cells.entry[todo].tolist()})
-        self.keep = Keep(stages, kind.known, anchored=problem.network.mixed)
+        self.control_entry = int(problem.cells.entry.min(initial=problem.network.spec.layers))
+        stages = runner.resumes_from({self.control_entry, *problem.cells.entry[todo].tolist()})
+        known = outline(problem.network.spec).by_layer(runner.known_points)
+        self.keep = WhatToKeep(stages, known, difference_form=problem.network.mixed)
         if self._least_bytes() > job.budget:
             # Mixed tiles then take several passes a matrix, as its single passes do.
-            self.keep = replace(self.keep, anchored=False)
-        if (least := self._least_bytes()) > job.budget and kind.refuses_small_budgets:
+            self.keep = replace(self.keep, difference_form=False)
+        if (least := self._least_bytes()) > job.budget and runner.refuses_small_budgets:
             fewer = "fewer or shorter prompts" if problem.has_function else "shorter prompts"
             raise InputError(
                 f"One cell needs {size_text(least)}, over the memory budget of "
                 f"{size_text(job.budget)}. Raise memory=, or use {fewer}."
             )
 
-    def need(self, length: int) -> Need:
-        """For one prompt of so many tokens, in a tile that holds only its longest cell."""
+    def need(self, length: int) -> MemoryNeed:
+        """Estimate one prompt's memory, in a tile that holds only its longest cell."""
         slots = self.batch.columns - self._first_column(length)
         working = max(self._tile_bytes(length, slots), self._readout_bytes())
         held, working = self.keep.shares(self.problem, length, working)
-        return Need(held, working, together=self.problem.has_function, splits_slots=True)
+        return MemoryNeed(held, working, together=self.problem.has_function, splits_slots=True)
 
-    def plan(self, chunk: Chunk, todo: np.ndarray, *, precise: bool = False) -> Plan:
-        """Tiles for the controls and some cells. `precise` ones do without the difference form."""
-        problem, batch, controls = self.problem, self.batch, self.controls
-        cells = np.concatenate([controls, todo]).astype(int)
-        entries = np.append([self.controls_entry] * len(controls), problem.cells.entry[todo])
+    def plan(self, chunk: Chunk, todo: np.ndarray, *, precise: bool = False) -> TilePlan:
+        """Pack the control and some cells. `precise` tiles do without the difference form."""
+        problem, batch = self.problem, self.batch
+        cells = np.append(CONTROL, todo).astype(int)
+        entries = np.append(self.control_entry, problem.cells.entry[todo])
         scored = min(problem.scorer.columns[0], batch.width - 1)
-        starts = np.append([scored] * len(controls), problem.cells.start[todo]).astype(int)
+        starts = np.append(scored, problem.cells.start[todo]).astype(int)
         starts = np.maximum(starts, self._first_column(chunk.length))
-        if problem.has_function:
+        if problem.runs_all_columns:
             starts[:] = 0
         lengths = batch.columns - starts
         groups = {int(entry): np.flatnonzero(entries == entry) for entry in np.unique(entries)}
@@ -99,15 +103,18 @@ class Planner:
         ]
         most = max(most, *(len(chosen) for _, chosen in packed))
         self.shapes[rows, chunk.length] = slots, most
-        anchored = self.keep.anchored and not precise
+        difference_form = self.keep.difference_form and not precise
         tiles = [
-            Tile(e, cells[chosen], starts[chosen], slots, most, anchored) for e, chosen in packed
+            Tile(e, cells[chosen], starts[chosen], slots, most, difference_form)
+            for e, chosen in packed
         ]
-        tiles.sort(key=lambda tile: NULL not in tile.cells)
+        tiles.sort(key=lambda tile: CONTROL not in tile.cells)
         working = max(self._tile_bytes(chunk.length, slots), most * self._readout_bytes())
-        return Plan(tiles, held * self.job.local(rows) + int(share * working))
+        return TilePlan(tiles, held * self.job.local(rows) + int(share * working))
 
     def _first_column(self, length: int) -> int:
+        if self.problem.network.spec.wrapped is not None:
+            return 0
         return max(first_column(self.problem), self.batch.width - length)
 
     def _least_bytes(self) -> int:
@@ -116,13 +123,14 @@ class Planner:
 
     def _tile_bytes(self, length: int, slots: int) -> int:
         past = 0 if self.problem.has_function else length + self.batch.columns - self.batch.width
-        stage = costs.stage_bytes(self.problem.network, slots, past + slots, self.kind.tapped)
-        return stage + slots * self.kind.slot_bytes
+        stage = costs.stage_bytes(self.problem.network, slots, past + slots, self.runner.tapped)
+        return stage + slots * self.runner.slot_bytes
 
     def _readout_bytes(self) -> int:
         """For one cell of one prompt: copies of its hidden states, and a block of its logits."""
         scorer, spec = self.problem.scorer, self.problem.network.spec
-        logits = min(VOCAB_BLOCK, spec.vocab) if scorer.needs_vocab and not scorer.whole else 0
+        reads_blocks = scorer.needs_vocab and not scorer.needs_full_batch
+        logits = min(VOCAB_BLOCK, spec.vocab) if reads_blocks else 0
         return len(scorer.columns) * 8 * (spec.width + logits)
 
     def _slot_counts(self, chunk: Chunk, longest: int, room: int) -> range:
@@ -130,7 +138,8 @@ class Planner:
         if self.problem.has_function:
             return range(longest, longest + 1)
         # Slots attend to one another through a mask, which wastes work once there are many.
-        cap = max(self.problem.network.spec.width // 2, 64)
+        spec = self.problem.network.spec
+        cap = max(spec.width // 2, 64) if spec.wrapped is None else MOST_WRAPPED_SLOTS
         most = min(room * cap // self._tile_bytes(chunk.length, cap), cap)
         # Where the prompts do not divide among the devices, the slots do.
         unit = 1 if len(chunk.rows) % self.job.data_devices == 0 else self.job.data_devices
@@ -144,12 +153,12 @@ class Planner:
     def _time(self, counts: dict[int, Counts], rows: int, slots: int, limit: int) -> float:
         """The time for all tiles of a given size, in units of one token through one layer."""
         spec = self.problem.network.spec
-        layer_flops = outline(spec).layer_flops
+        layer_flops = outline(spec).layer_flops.mean()
         # Dispatching a stage costs as much as a few MFLOP.
         overhead = devices.current().weight_read_tokens + 2e7 / layer_flops
-        attention = 4 * slots * spec.heads * (spec.head_dim + 64) / layer_flops
+        attention = slots * outline(spec).pair_flops / layer_flops
         per_stage = rows * slots * (1 + attention) + overhead
-        rerun = 0 if self.keep.anchored else RERUN_TILES / len(counts)
+        rerun = 0 if self.keep.difference_form else RERUN_TILES / len(counts)
         reruns = rerun * sum(spec.layers - entry + 0.1 for entry in counts)
         return reruns * per_stage + sum(
             repeats * (spec.layers - entry + 0.1) * per_stage
@@ -163,7 +172,7 @@ Patterns = list[tuple[tuple[int, ...], int]]
 
 @lru_cache(maxsize=1024)
 def _pack(counts: Counts, slots: int, limit: int) -> Patterns:
-    """Longest cells first. Gives each distinct tile's cell lengths, and how often it occurs."""
+    """Fill tiles with the longest cells first. Gives each distinct tile's lengths and its count."""
     left, patterns = dict(counts), []
     while left:
         room, taken = slots, Counter[int]()

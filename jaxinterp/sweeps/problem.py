@@ -1,4 +1,4 @@
-"""Everything that a sweep is asked, checked and resolved before any model is run."""
+"""Check all that a sweep is asked, and resolve it into a `Problem`, before any model is run."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,13 +9,13 @@ import numpy as np
 import xarray as xr
 
 from jaxinterp.engine import costs
-from jaxinterp.engine.binding import Bound, BoundEdits, bind_all, select, supply
+from jaxinterp.engine.binding import BoundEdit, BoundEdits, bind_all, resolve_values, select
 from jaxinterp.engine.scoring import Scorer, bind_metric
 from jaxinterp.errors import InputError
-from jaxinterp.interventions.edits import Edit, as_edits
+from jaxinterp.interventions.edits import Edit, NestedEdits, as_edits
 from jaxinterp.interventions.prompts import PROMPT_ROW, as_prompts
-from jaxinterp.metrics import as_metric
-from jaxinterp.model import Model, codec
+from jaxinterp.metrics import MetricLike, as_metric
+from jaxinterp.model.api import Model, codec
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.products import wide
 from jaxinterp.nn.sharding import on_mesh
@@ -30,8 +30,16 @@ EditAxis: TypeAlias = dict[str, list[Any]]  # its name and labels. It is empty f
 
 @dataclass(frozen=True)
 class Problem:
+    """A sweep that is ready to run.
+
+    Attributes:
+        edit: The swept edit, as a whole. `cells` says which part of it each cell applies.
+        background: The edits that apply first in every cell, and in the baseline.
+        scorer: The metric, with the batch of prompts and their teacher-forced answers.
+    """
+
     network: Network
-    edit: Bound
+    edit: BoundEdit
     background: BoundEdits
     scorer: Scorer
     cells: Cells
@@ -39,7 +47,12 @@ class Problem:
     @property
     def has_function(self) -> bool:
         """Whether an edit is a user's function, which sees whole prompts, one cell at a time."""
-        return bool(self.edit.fns) or self.background.whole
+        return bool(self.edit.functions) or self.background.needs_full_batch
+
+    @property
+    def runs_all_columns(self) -> bool:
+        """Whether every cell computes whole prompts, as a user's function or module needs."""
+        return self.has_function or self.network.spec.wrapped is not None
 
     @property
     def tapped(self) -> set[str]:
@@ -60,12 +73,10 @@ class Problem:
         """The result's axes, coordinates and dtype, which takes no memory."""
         blank = np.array(np.nan, wide(self.network.dtype))
         result = self.label(np.broadcast_to(blank, self.cells.live.shape))
-        # A store numbers the prompts, whatever their labels are.
-        numbered = result.assign_coords(prompt=np.arange(result.sizes["prompt"]))
-        return numbered.drop_vars(PROMPT_ROW, errors="ignore")
+        return result.drop_vars(PROMPT_ROW, errors="ignore")
 
     def label(self, values: np.ndarray, baseline: np.ndarray | None = None) -> xr.DataArray:
-        """Values [cell, prompt] with their axes and coordinates."""
+        """Give values [cell, prompt] their axes and coordinates."""
         dtype, prompts = wide(self.network.dtype), len(self.scorer.batch)
         coords: dict[str, Any] = {**self.cells.coords, **self.scorer.batch.coordinates}
         dims = (*self.cells.coords, "prompt")
@@ -80,27 +91,33 @@ class Problem:
         return result
 
 
-def pose(
-    model: Model, prompts: Any, edit: Edit, over: Any, metric: Any, *more: Any, **options: Any
+def make_problem(
+    model: Model,
+    prompts: Any,
+    edit: Edit,
+    over: Any,
+    metric: MetricLike,
+    *more: Any,
+    **options: Any,
 ) -> Problem:
-    """`pose_each`, for a tool that takes one edit."""
-    _, (problem,) = pose_each(model, prompts, _one_edit(edit), over, metric, *more, **options)
+    """Make the problem of a tool that takes one edit and no axis of them."""
+    _, (problem,) = make_problems(model, prompts, _one_edit(edit), over, metric, *more, **options)
     return problem
 
 
-def pose_each(
+def make_problems(
     model: Model,
     prompts: Any,
     edit: Swept,
     over: Any,
-    metric: Any,
-    background: Any = (),
+    metric: MetricLike,
+    background: NestedEdits = (),
     bos: bool | None = None,
     mesh: Mapping[str, int] | None = None,
     *,
     per_prompt: bool = True,
 ) -> tuple[EditAxis, list[Problem]]:
-    """A problem for each edit. They have the same cells, prompts, metric and background."""
+    """Make a problem for each edit. They have the same cells, prompts, metric and background."""
     coder, network = codec(model), on_mesh(model.network, mesh)
     axis, edits = _edit_axis(edit)
     prompts = as_prompts(prompts, bos)
@@ -114,15 +131,17 @@ def pose_each(
     fixed, problems = bind_all(network, coder, scorer.batch, as_edits(background)), []
     for each, cells in zip(selected, listed, strict=True):
         # Tokens are paired for the cells, and not for the edit as a whole, which is never applied.
-        uses = {site: cells.uses(site) for site in each.sites}
-        bound = supply(each, coder, cells.regions, uses, prompt_only=cells.sweeps("position"))
+        tokens = {site: cells.tokens_by_anchor(site) for site in each.sites}
+        bound = resolve_values(
+            each, coder, cells.regions, tokens, prompt_only=cells.sweeps("position")
+        )
         cells = find_changes(cells, bound, fixed, scorer)
         problems.append(Problem(network, bound, fixed, scorer, cells))
     return axis, problems
 
 
 def joined(axis: EditAxis, problems: Sequence[Problem]) -> Problem:
-    """The first problem with the cells of all, edit by edit. It labels results, and is not run."""
+    """Join the problems' cells, edit by edit, into one problem that only labels the result."""
     if not axis:
         return problems[0]
     cells = replace(
@@ -135,9 +154,9 @@ def joined(axis: EditAxis, problems: Sequence[Problem]) -> Problem:
 
 
 def by_edit(cells: np.ndarray, problems: Sequence[Problem]) -> list[np.ndarray]:
-    """Some cells of the `joined` problem, as those of each problem."""
-    edits, own = np.divmod(cells, len(problems[0].cells))
-    return [own[edits == number] for number in range(len(problems))]
+    """Split some cells of the `joined` problem into those of each problem."""
+    edits, within_edit = np.divmod(cells, len(problems[0].cells))
+    return [within_edit[edits == number] for number in range(len(problems))]
 
 
 def _edit_axis(edit: Swept) -> tuple[EditAxis, list[Edit]]:

@@ -1,4 +1,4 @@
-"""A result over positions, averaged over the tokens that play each role in its prompts."""
+"""`ji.by_role`: average a result over the tokens that play each role in its prompts."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,11 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Bool
 
-from jaxinterp.engine.labelled import token_labels
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import PROMPT_ROW, Batch, PromptsLike
 from jaxinterp.loading.tokens import Codec
-from jaxinterp.model import Model, codec
+from jaxinterp.model.api import Model, codec
+from jaxinterp.resolve.labelled import token_labels
 
 Role = int | str | Sequence[int | str]
 Tokens = Bool[np.ndarray, "prompt width"]
@@ -115,12 +115,12 @@ def _check_recorded_tokens(
     if recorded is None:
         return
     rows, columns = np.nonzero(entries >= 0)
-    found = recorded.transpose("prompt", axis).values[rows, entries[rows, columns]]
+    labels = recorded.transpose("prompt", axis).values[rows, entries[rows, columns]]
     expected = token_labels(coder, batch.tokens[rows, columns])
-    if (differs := found != expected).any():
+    if (differs := labels != expected).any():
         first = differs.argmax()
         raise InputError(
-            f"The recording has {found[first]!r} where prompt {rows[first]} has "
+            f"The recording has {labels[first]!r} where prompt {rows[first]} has "
             f"{expected[first]!r}. Give the prompts that it was recorded on, with the same `bos`. "
             "For what was recorded while generating, those are the prompts with their replies."
         )
@@ -158,8 +158,8 @@ def _tokens(role: object, batch: Batch) -> Tokens:
 
 def _counted(index: int, batch: Batch) -> Tokens:
     """The token of that index, in the prompts that are long enough."""
-    own = index if index >= 0 else batch.lengths[:, None] + index
-    return batch.valid & (batch.positions == own)
+    position = index if index >= 0 else batch.lengths[:, None] + index
+    return batch.valid & (batch.positions == position)
 
 
 def _slice(part: re.Match[str] | None) -> slice:

@@ -1,9 +1,10 @@
-"""Which work a sweep can leave out, and how much is left."""
+"""Decide which work a sweep can leave out, and count how much is left."""
 
 import numpy as np
 from jaxtyping import Bool
 
-from jaxinterp.interventions import sites
+from jaxinterp.nn import shortcuts
+from jaxinterp.nn.block import Block
 from jaxinterp.nn.outline import outline
 from jaxinterp.sweeps.problem import Problem
 
@@ -12,102 +13,105 @@ RANK_ONE_PROMPTS = 3
 
 
 def flops(problem: Problem, live: Bool[np.ndarray, " cell"] | None = None) -> tuple[float, float]:
-    """The matrix FLOPs that the sweep needs, and those of one full pass for each cell.
+    """Count the matrix FLOPs that the sweep needs, and those of one full pass for each cell.
 
     `live` has the cells that had to be computed, if a run has found some to be idle.
     """
     spec, batch, cells = problem.network.spec, problem.scorer.batch, problem.cells
-    block = outline(spec).block
-    keys_values, rest = block.flops()
-    tapped = problem.tapped
-    layer, unembed = keys_values + rest, 2 * spec.width * spec.vocab
+    declared, scored = outline(spec), len(problem.scorer.columns)
     if live is None:
         live = np.asarray(cells.live.any(1))
-    entry, slots = cells.entry[live].astype(float), batch.columns - cells.start[live].astype(float)
-    if problem.has_function:
+    entry, slots = cells.entry[live], batch.columns - cells.start[live].astype(float)
+    if problem.runs_all_columns:
         slots[:] = batch.columns
-    scored = len(problem.scorer.columns)
-    # At the slots that are not scored, the last layer computes only keys and values.
+    from_site = declared.by_layer(lambda b: shortcuts.token_flops(b, known_points(problem, b)))
+    layers, unembed = declared.layer_flops, 2 * spec.width * spec.vocab
+
+    def of_stage(by_layer: np.ndarray | list[int], stage: np.ndarray) -> np.ndarray:
+        return np.pad(by_layer, (1, 2))[stage + 1]
+
+    # At the slots that are not scored, the last layer computes only what later tokens read.
     final, before_last = np.minimum(slots, scored), entry < spec.layers - 1
-    later = np.maximum(spec.layers - 2 - entry, 0) * slots * layer
-    later += before_last * (slots * keys_values + final * rest)
-    own = sum(block.flops(known_points(problem))) * np.where(before_last, slots, final)
-    own *= (entry >= 0) & (entry < spec.layers)
+    past = declared.blocks[-1].mixer.past_flops
+    between = np.cumsum(np.append(layers[:-1], 0)[::-1])[::-1]  # from a layer up to the last
+    later = of_stage(between, entry + 1) * slots
+    later += before_last * (slots * past + final * (layers[-1] - past))
+    at_entry = of_stage(from_site, entry) * np.where(before_last, slots, final)
     readout = scored * unembed * problem.scorer.needs_vocab
     if stays_rank_one(problem):
         shared = 1 - 1 / len(batch)
-        first = sum(linear.flops for _, linear in block.input_readers)
-        spared = np.where(entry < spec.layers - 2, slots, final) * (first - keys_values)
-        later -= shared * before_last * (spared + slots * keys_values)
+        first = declared.by_layer(lambda b: sum(m.flops for _, m in shortcuts.stream_readers(b)))
+        in_next_layer = np.where(entry < spec.layers - 2, slots, final)
+        spared = in_next_layer * (of_stage(first, entry + 1) - past)
+        later -= shared * before_last * (spared + slots * past)
         is_log_prob = problem.scorer.readout.kind == "log_prob"
         readout = readout * (1 - shared * is_log_prob * (entry == spec.layers - 1))
-    unedited = batch.columns * spec.layers * layer
+    unedited = batch.columns * layers.sum()
     if problem.edit.edit.kind == "patch" and problem.edit.other is not None:
-        unedited += (batch.width - shared_start(problem)) * spec.layers * layer
-    encoders = (2 * each.inputs * each.size for each in spec.dictionaries if each.name in tapped)
-    unedited += batch.columns * sum(encoders)
-    needed = (later + own + readout).sum() + unedited
-    plain = len(cells) * batch.columns * (spec.layers * layer + unembed)
+        unedited += (batch.width - shared_start(problem)) * layers.sum()
+    tapped = (each for each in spec.dictionaries if each.name in problem.tapped)
+    unedited += batch.columns * sum(2 * each.inputs * each.size for each in tapped)
+    needed = (later + at_entry + readout).sum() + unedited
+    plain = len(cells) * batch.columns * (layers.sum() + unembed)
     return float(needed * len(batch)), float(plain) * len(batch)
 
 
 def first_column(problem: Problem) -> int:
-    """The first column that any cell computes or that the metric reads."""
-    if problem.has_function:
+    """Find the first column that any cell computes or that the metric reads."""
+    if problem.runs_all_columns:
         return 0
     return int(min(problem.cells.start.min(), problem.scorer.columns[0]))
 
 
 def extent(problem: Problem, length: int) -> tuple[int, int]:
-    """The columns of a prompt of so many tokens, and how many lie from `first_column` on."""
+    """Count the columns of a prompt of so many tokens, and those from `first_column` on."""
     batch = problem.scorer.batch
     columns = length + batch.columns - batch.width
     return columns, min(columns, batch.columns - first_column(problem))
 
 
 def shared_start(problem: Problem) -> int:
-    """How many leading columns of the source prompts can be taken from the base run."""
-    base, source = problem.scorer.batch, problem.edit.other
-    if source is None or problem.edit.edit.kind != "patch" or source.width != base.width:
+    """Count the leading columns of the source prompts that can be taken from the base run."""
+    base, edit, source = problem.scorer.batch, problem.edit, problem.edit.other
+    if source is None or edit.edit.kind != "patch" or source.width != base.width:
         return 0
-    if problem.has_function or any(map(sites.has_keys, problem.edit.sites)):
+    if problem.runs_all_columns or any(edit.region.layout(site).has_keys for site in edit.sites):
         return 0
     prompt = base.cut(base.width)
     same = ((prompt.tokens == source.tokens) & (prompt.positions == source.positions)).all(0)
     limit = min(int(np.append(same, False).argmin()), problem.background.first_column)
     limit = min(limit, base.width - 1)
-    for columns in problem.edit.other_columns.values():
-        needed = (columns >= 0) & (np.arange(base.width) >= problem.cells.start.min())
-        limit = min(limit, columns[needed].min(initial=limit))
+    for pairing in edit.sources.values():
+        needed = (pairing.columns >= 0) & (np.arange(base.width) >= problem.cells.start.min())
+        limit = min(limit, pairing.columns[needed].min(initial=limit))
     return int(limit)
 
 
-def known_points(problem: Problem) -> tuple[str, ...]:
-    """The points whose unedited values let a tile's first stage begin at the edited site."""
+def known_points(problem: Problem, block: Block) -> tuple[str, ...]:
+    """List the points whose unedited values let a tile begin at the edited site of such a block."""
     if len(problem.edit.sites) > 1:
         return ()
-    block = outline(problem.network.spec).block
-    points = block.resume_points(problem.edit.sites[0], one_unit=edits_one_neuron(problem))
+    site, one_unit = problem.edit.sites[0], edits_one_neuron(problem)
+    points = shortcuts.resume_points(block, site, one_unit=one_unit)
     return tuple(point for point in points if point not in problem.rewritten)
 
 
 def may_be_idle(problem: Problem) -> bool:
-    """Whether its cells edit only features, in a way that can leave one that is off as it is."""
-    dictionaries = outline(problem.network.spec).attached
+    """Whether the cells edit only features, in a way that can leave one that is off as it is."""
     if problem.has_function or problem.edit.edit.kind in ("add", "noise"):
         return False
-    return all(site in dictionaries for site in problem.edit.sites)
+    return outline(problem.network.spec).dictionary_sites >= set(problem.edit.sites)
 
 
 def edits_one_neuron(problem: Problem) -> bool:
     """Whether each cell changes one neuron or feature, and so adds one row of a matrix."""
     edit, cells = problem.edit, problem.cells
-    if len(edit.sites) > 1 or cells.unit_axis in (None, "head") or edit.fns or edit.bases:
+    if len(edit.sites) > 1 or len(cells.unit_axes) != 1 or edit.functions or edit.bases:
         return False
     (site,), written = edit.sites, _written(problem)
-    if written is None or written in problem.rewritten:
+    if written is None or written in problem.rewritten or site in problem.rewritten:
         return False
-    if site != "mlp_post" and written in problem.background.sites:
+    if written in problem.background.sites:
         return False  # a transcoder writes before that edit, and the row would be added after it
     if edit.edit.kind == "noise":  # which is drawn a whole token at a time
         return False
@@ -115,21 +119,22 @@ def edits_one_neuron(problem: Problem) -> bool:
 
 
 def _written(problem: Problem) -> str | None:
-    """The point through which a neuron or feature of the edit's one site acts linearly."""
-    (site,) = problem.edit.sites
-    if (coder := outline(problem.network.spec).block.coder(site)) is not None:
-        return coder.coding.writes
-    return site if site == "mlp_post" else None
+    """Find the point to which a unit of the edit's one site adds a row, in every edited layer."""
+    (site,), blocks = problem.edit.sites, outline(problem.network.spec).blocks
+    edited = (blocks[s] for s in problem.edit.region.stages[site] if s in range(len(blocks)))
+    points = {shortcuts.unit_output_point(block, site) for block in edited}
+    return points.pop() if len(points) == 1 else None
 
 
 def stays_rank_one(problem: Problem) -> bool:
     """Whether a single neuron's change is still just that where the next matrices read it."""
     declared = outline(problem.network.spec)
-    on_the_way = declared.block.rank_one_sites
-    if on_the_way is None or not edits_one_neuron(problem):
+    blocks_keep_it = all(map(shortcuts.keeps_rank_one, declared.distinct_blocks))
+    if not edits_one_neuron(problem) or not blocks_keep_it:
         return False
     if problem.edit.sites != ["mlp_post"] and _written(problem) not in ("mlp_out", "resid_post"):
         return False
-    if {*on_the_way, "final_norm", *declared.attached} & problem.background.sites:
+    on_the_way = {*shortcuts.RANK_ONE_SITES, "final_norm", *declared.dictionary_sites}
+    if on_the_way & problem.background.sites:
         return False
     return len(problem.scorer.batch) >= RANK_ONE_PROMPTS and not problem.has_function

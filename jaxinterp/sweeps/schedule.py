@@ -1,4 +1,4 @@
-"""Filling a sweep's ledger: the baseline, every cell, and an estimate of the rounding error."""
+"""Fill a sweep's ledger, chunk by chunk: the baseline, every cell, and then the rounding error."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -11,31 +11,36 @@ from jaxinterp.engine.buckets import fine_bucket
 from jaxinterp.engine.jobs import Chunk, Job
 from jaxinterp.engine.scoring import Scorer
 from jaxinterp.sweeps import noise
-from jaxinterp.sweeps.evaluate import AllPrompts, Evaluator, Found, OneChunk
+from jaxinterp.sweeps.evaluate import AllPrompts, CellResults, Evaluator, OneChunk
 from jaxinterp.sweeps.ledger import Ledger
 from jaxinterp.sweeps.plan import Planner
-from jaxinterp.sweeps.tiles import NULL, Kind
+from jaxinterp.sweeps.tiles import CONTROL, TileRunner
 
 # `Cells.live` for some prompts, less the entries that were found to change no feature.
 Live = Bool[np.ndarray, "cell prompt"]
 
 
 def run_cells(
-    kind: Kind, todo: np.ndarray, ledger: Ledger, job: Job, most_cells: int | None, share: float = 1
+    runner: TileRunner,
+    todo: np.ndarray,
+    ledger: Ledger,
+    job: Job,
+    most_cells: int | None,
+    share: float = 1,
 ) -> Live:
     """Fill the ledger for the cells numbered in `todo`, and for all that need no computing.
 
     Gives the ledger's entries that may differ from the baseline. Prompts that it had finished
     before are not searched for idle cells again.
     """
-    planner = Planner(kind, todo, job, most_cells)
-    if kind.problem.scorer.whole:
+    planner = Planner(runner, todo, job, most_cells)
+    if runner.problem.scorer.needs_full_batch:
         return _fill(planner, AllPrompts, todo, ledger)
     live = np.zeros(ledger.progress.done.shape, bool)
 
     def work(chunk: Chunk) -> None:
         evaluator = partial(OneChunk, chunk=chunk)
-        live[:, chunk.own - ledger.first] = _fill(planner, evaluator, todo, ledger)
+        live[:, chunk.real_rows - ledger.first] = _fill(planner, evaluator, todo, ledger)
 
     job.run(planner.batch.lengths, planner.need, work, share, among=ledger.rows)
     return live
@@ -44,6 +49,7 @@ def run_cells(
 def _fill(
     planner: Planner, evaluator: Callable[[Planner], Evaluator], todo: np.ndarray, ledger: Ledger
 ) -> Live:
+    """Compute what the ledger lacks for one evaluator's prompts."""
     evaluate = evaluator(planner)
     problem, rows, every = planner.problem, evaluate.rows, todo
 
@@ -57,7 +63,7 @@ def _fill(
 
     is_finished = done(todo) and ledger.has_baseline(rows)
     idle, live = planner.idle, np.take(problem.cells.live, rows, 1)
-    if planner.kind.skips_idle and (not is_finished or noise.is_needed(ledger, every, rows)):
+    if planner.runner.skips_idle and (not is_finished or noise.is_needed(ledger, every, rows)):
         live[todo] &= evaluate.changing()[todo]
         todo = _without_idle(todo, live, len(problem.scorer.batch))
         idle = np.union1d(idle, np.setdiff1d(every, todo))
@@ -89,17 +95,19 @@ def _without_idle(todo: np.ndarray, live: Live, all_prompts: int) -> np.ndarray:
     return np.sort(todo[np.argsort(~is_live, kind="stable")[:count]])
 
 
-def _metrics(scorer: Scorer, results: Iterator[Found]) -> tuple[np.ndarray, Iterator[Found]]:
-    """Each prompt's baseline, and then the cells' metrics."""
+def _metrics(
+    scorer: Scorer, results: Iterator[CellResults]
+) -> tuple[np.ndarray, Iterator[CellResults]]:
+    """Finish the readout's numbers into each prompt's baseline, and the cells' metrics."""
     first = next(results)
-    (unedited,) = first.values[first.cells == NULL]
+    (unedited,) = first.values[first.cells == CONTROL]
     every = itertools.chain([first], results)
     return scorer.finish(unedited, unedited), (_finished(scorer, part, unedited) for part in every)
 
 
-def _finished(scorer: Scorer, found: Found, unedited: np.ndarray) -> Found:
-    own = found.cells >= 0
-    return Found(found.cells[own], scorer.finish(found.values[own], unedited))
+def _finished(scorer: Scorer, results: CellResults, unedited: np.ndarray) -> CellResults:
+    is_cell = results.cells >= 0
+    return CellResults(results.cells[is_cell], scorer.finish(results.values[is_cell], unedited))
 
 
 def _noise(
@@ -118,6 +126,6 @@ def _noise(
         with np.errstate(invalid="ignore"):
             errors[places] = effects[places] - (values - baseline)
     switched_off = np.zeros_like(live)
-    if rerun.kind.skips_idle and not rerun.keep.anchored:
+    if rerun.runner.skips_idle and not rerun.keep.difference_form:
         switched_off = ~evaluate.changing()[todo]
     return noise.by_prompt(rerun, effects, errors, live, switched_off)

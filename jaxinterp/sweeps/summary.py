@@ -1,4 +1,4 @@
-"""A sweep that keeps only each cell's mean and standard error.
+"""Run a sweep that keeps only each cell's mean and standard error, for `per_prompt=False`.
 
 The prompts are swept a part at a time, and each part is reduced to a few sums for each cell.
 """
@@ -15,7 +15,7 @@ from jaxinterp.errors import InputError
 from jaxinterp.sweeps.ledger import Ledger, pooled
 from jaxinterp.sweeps.problem import Problem
 from jaxinterp.sweeps.schedule import run_cells
-from jaxinterp.sweeps.tiles import Kind
+from jaxinterp.sweeps.tiles import TileRunner
 
 SUMS = ("count", "baseline", "effect", "squared_effect")
 # How the prompts are parted is part of a store's format, so it cannot follow the memory budget.
@@ -23,11 +23,11 @@ ENTRIES_IN_A_PART, SMALLEST_PART = 2**22, 128
 
 
 def parts(problems: Sequence[Problem]) -> list[range]:
-    """For one problem, or for all along an axis of edits."""
+    """Split the prompts into parts, alike for all problems along an axis of edits."""
     prompts = len(problems[0].scorer.batch)
     size = max(ENTRIES_IN_A_PART // len(problems[0].cells), SMALLEST_PART)
     # A user's function must see all prompts at once.
-    whole = any(problem.scorer.whole or problem.has_function for problem in problems)
+    whole = any(problem.scorer.needs_full_batch or problem.has_function for problem in problems)
     count = 1 if whole else math.ceil(prompts / size)
     return [range(i * prompts // count, (i + 1) * prompts // count) for i in range(count)]
 
@@ -42,7 +42,7 @@ def template(problem: Problem, every_part: list[range]) -> xr.DataArray:
 
 def run_parts(
     every_part: list[range],
-    kind: Kind,
+    runner: TileRunner,
     todo: np.ndarray,
     ledger: Ledger,
     job: Job,
@@ -50,50 +50,47 @@ def run_parts(
     share: float,
 ) -> Bool[np.ndarray, "cell part"]:
     """`run_cells` for a ledger of `template`'s shape. A part is live if any of its prompts is."""
-    problem = kind.problem
+    problem = runner.problem
     live = np.stack([problem.cells.live[:, p.start : p.stop].any(1) for p in every_part], 1)
     cells = np.union1d(todo, np.flatnonzero(~problem.cells.live.any(1)))
     entries = (cells[:, None] * len(SUMS) + np.arange(len(SUMS))).ravel()
     for index, part in enumerate(every_part):
         if ledger.progress.done[entries, index].all():
             continue
-        found = Ledger.empty(problem.template[..., part.start : part.stop], first=part.start)
-        live[:, index] = run_cells(kind, todo, found, job, most_cells, share / len(every_part)).any(
-            1
-        )
-        column, noise = np.array([index]), np.array([pooled(found.progress.noise)])
-        ledger.write_baseline(column, found.progress.baseline.mean(keepdims=True), noise)
-        ledger.write(entries, column, _sums(problem, found, cells, part).reshape(-1, 1))
+        by_prompt = Ledger.empty(problem.template[..., part.start : part.stop], first=part.start)
+        in_part = run_cells(runner, todo, by_prompt, job, most_cells, share / len(every_part))
+        live[:, index] = in_part.any(1)
+        column, noise = np.array([index]), np.array([pooled(by_prompt.progress.noise)])
+        ledger.write_baseline(column, by_prompt.progress.baseline.mean(keepdims=True), noise)
+        ledger.write(entries, column, _sums(problem, by_prompt, cells, part).reshape(-1, 1))
     return live
 
 
 def _sums(
-    problem: Problem, found: Ledger, cells: np.ndarray, part: range
+    problem: Problem, by_prompt: Ledger, cells: np.ndarray, part: range
 ) -> Float[np.ndarray, "cell summed"]:
     """Over the prompts that have each cell. A NaN from the metric stays."""
-    counted, baseline = (
-        problem.cells.measured[cells, part.start : part.stop],
-        found.progress.baseline,
-    )
+    counted = problem.cells.measured[cells, part.start : part.stop]
+    baseline = by_prompt.progress.baseline
     with np.errstate(invalid="ignore", over="ignore"):
-        effects = found.progress.values[cells] - baseline
+        effects = by_prompt.progress.values[cells] - baseline
         terms = 1, baseline, effects, np.square(effects, dtype=float)
         sums = [np.broadcast_to(term, counted.shape).sum(1, float, where=counted) for term in terms]
     return np.stack(sums, 1)
 
 
 def label(problem: Problem, values: Float[np.ndarray, "entry part"]) -> xr.DataArray:
-    """The means, from the parts' sums."""
+    """Compute the means and standard errors from the parts' sums."""
     shape, dims = problem.cells.shape, tuple(problem.cells.coords)
     count, baseline, effect, squares = values.sum(1).reshape(-1, len(SUMS)).T
     with np.errstate(invalid="ignore", divide="ignore"):
         variance = np.maximum(squares - effect**2 / count, 0) / (count - 1)
-        found = {
+        statistics = {
             "mean": (baseline + effect) / count,
             "baseline": baseline / count,
             "standard_error": np.where(count > 1, np.sqrt(variance / count), np.nan),
         }
-    coords = {name: (dims, value.reshape(shape)) for name, value in found.items()}
+    coords = {name: (dims, value.reshape(shape)) for name, value in statistics.items()}
     _, mean = coords.pop("mean")
     name = problem.scorer.name
     return xr.DataArray(mean, problem.cells.coords | coords, dims, name, {"metric": name})

@@ -1,4 +1,4 @@
-"""Tiles, and what is common to every kind of them: their control and their readout."""
+"""Define tiles and the interface of what runs them, and score a tile's final hidden states."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,12 +6,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxinterp.engine.readout import Hidden, Numbers, Readout
 from jaxinterp.engine.slots import FILLER, Slots
+from jaxinterp.nn.block import Block
 from jaxinterp.nn.context import Stream
-from jaxinterp.nn.ends import Anchor, FinalNorm, Unembedding
+from jaxinterp.nn.ends import FinalNorm, UneditedLogits, Unembedding
 from jaxinterp.nn.network import Packed
 from jaxinterp.nn.rank_one import RankOne
 from jaxinterp.nn.sharding import replicate
@@ -20,7 +22,7 @@ from jaxinterp.sweeps.problem import Problem
 
 # The control edits nothing, and gives the baseline. It rides in the first tile, so that it passes
 # through the same executables as the cells.
-NULL = -1
+CONTROL = -1
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,18 @@ class Tile:
     """Cells that are computed together, one run of slots each."""
 
     entry: int  # the first stage that any of them changes
-    cells: np.ndarray
-    starts: np.ndarray  # [cell]: the first column of its run
+    cells: Int[np.ndarray, " cell"]  # their numbers
+    starts: Int[np.ndarray, " cell"]  # the first column of each one's run
     # Every tile of a plan has the same of these, and so the same compiled code.
     slots: int
     most_cells: int
-    anchored: bool  # whether its matrices take the difference form
+    difference_form: bool  # whether its matrices take the difference form
 
     def cell_of(self, slots: Slots) -> np.ndarray:
-        return np.where(slots.run == FILLER, NULL, self.cells[slots.run])
+        return np.where(slots.run == FILLER, CONTROL, self.cells[slots.run])
 
 
-class Finals(NamedTuple):
+class FinalStates(NamedTuple):
     """The final norm's output at some slots of a tile, which include the scored ones."""
 
     hidden: Stream
@@ -47,8 +49,8 @@ class Finals(NamedTuple):
     rank_one: RankOne | None = None  # that norm's input again, if it is still of rank one
 
 
-class Kind:
-    """A way to compute cells from the unedited run. One planner and one loop serve all kinds."""
+class TileRunner:
+    """Computes a problem's cells from the unedited run. Sweeps and path patching each have one."""
 
     name = "sweep"
     refuses_small_budgets = True  # or else runs one cell of one prompt at a time, over the budget
@@ -57,10 +59,9 @@ class Kind:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
 
-    @property
-    def known(self) -> tuple[str, ...]:
-        """The points whose unedited values it needs, at the stages that it resumes from."""
-        raise NotImplementedError
+    def known_points(self, block: Block) -> tuple[str, ...]:
+        """List the points whose unedited values it needs, where it resumes from such a block."""
+        return ()
 
     @property
     def tapped(self) -> set[str]:
@@ -80,23 +81,24 @@ class Kind:
         """The attributes of a result that count what computing these cells took."""
         return {}
 
-    def run(self, base: BaseRun, tile: Tile) -> Finals:
-        """It returns before the tile is computed."""
+    def run(self, base: BaseRun, tile: Tile) -> FinalStates:
+        """Start the tile on the device, and return its final hidden states without waiting."""
         raise NotImplementedError
 
 
-def hidden_states(base: BaseRun, tile: Tile, finals: Finals) -> Hidden:
-    return _picked(base.network.final, base.final, finals.hidden, _picks(base, tile, finals.slots))
+def hidden_states(base: BaseRun, tile: Tile, finals: FinalStates) -> Hidden:
+    """Pick each cell's final hidden states at the scored columns, for a user's metric."""
+    return _picked(base.network.mesh, base.final, finals.hidden, _picks(base, tile, finals.slots))
 
 
-def score(base: BaseRun, tile: Tile, finals: Finals) -> Numbers:
+def score(base: BaseRun, tile: Tile, finals: FinalStates) -> Numbers:
+    """Start computing the readout's numbers for each cell of a tile."""
     rank_one = finals.rank_one if base.readout.kind == "log_prob" else None
     picks = _picks(base, tile, finals.slots)
     states = _States(base.final, base.scored, finals.hidden, picks, rank_one)
-    anchor = base.anchor if tile.anchored else None
-    return compiled_score(
-        base.network.final, base.network.unembedding, base.readout, states, anchor
-    )
+    before = base.logits if tile.difference_form else None
+    final = None if rank_one is None else base.network.final
+    return compiled_score(final, base.network.unembedding, base.readout, states, before)
 
 
 def _picks(base: BaseRun, tile: Tile, slots: Slots) -> np.ndarray:
@@ -104,43 +106,43 @@ def _picks(base: BaseRun, tile: Tile, slots: Slots) -> np.ndarray:
 
     A scored column that lies before a cell's first is unchanged, so the unedited run has it.
     """
-    own = base.scored_slots(slots)
+    scored_slots = base.scored_slots(slots)
     picks = np.tile(base.scored, (tile.most_cells, 1))
-    which = np.searchsorted(base.scorer.columns, slots.columns[own])
-    picks[slots.run[own], which] = base.final.shape[1] + own
+    which = np.searchsorted(base.scorer.columns, slots.columns[scored_slots])
+    picks[slots.run[scored_slots], which] = base.final.shape[1] + scored_slots
     return picks
 
 
 class _States(NamedTuple):
     unedited: Float[Array, "prompt column embed"]
     scored: Int[np.ndarray, " scored"]  # among those columns
-    own: Stream
+    edited: Stream
     picks: Int[np.ndarray, "cell scored"]
     rank_one: RankOne | None
 
 
 @jax.jit
 def compiled_score(
-    final: Packed[FinalNorm],
+    final: Packed[FinalNorm] | None,
     unembedding: Packed[Unembedding],
     readout: Readout,
     states: _States,
-    anchor: Anchor | None,
+    before: UneditedLogits | None,
 ) -> Numbers:
     unedited, picks, rank_one = states.unedited, states.picks, states.rank_one
-    hidden = jnp.concatenate([unedited, states.own], 1)[:, picks]
-    if rank_one is not None:
-        before = (unedited.shape[1], 0)
-        amounts = jnp.pad(rank_one.amounts, ((0, 0), before))[:, picks]
-        vectors = jnp.pad(rank_one.vectors, (before, (0, 0)))[picks]
+    hidden = jnp.concatenate([unedited, states.edited], 1)[:, picks]
+    if rank_one is not None and final is not None:
+        padding = (unedited.shape[1], 0)
+        amounts = jnp.pad(rank_one.amounts, ((0, 0), padding))[:, picks]
+        vectors = jnp.pad(rank_one.vectors, (padding, (0, 0)))[picks]
         columns = jnp.indices(picks.shape)[1]
         rank_one = RankOne(rank_one.base[:, states.scored], columns, amounts, vectors)
         rank_one = final.unpack().norm.of_rank_one(rank_one)
     unedited = unedited[:, None, states.scored]
-    numbers = readout(unembedding.unpack(), hidden, unedited, anchor=anchor, rank_one=rank_one)
-    return replicate(final.mesh, numbers)
+    numbers = readout(unembedding.unpack(), hidden, unedited, before=before, rank_one=rank_one)
+    return replicate(unembedding.mesh, numbers)
 
 
-@jax.jit
-def _picked(final: Packed[FinalNorm], unedited: Array, own: Stream, picks: np.ndarray) -> Hidden:
-    return replicate(final.mesh, jnp.concatenate([unedited, own], 1)[:, picks])
+@jax.jit(static_argnums=0)
+def _picked(mesh: Mesh | None, unedited: Array, edited: Stream, picks: np.ndarray) -> Hidden:
+    return replicate(mesh, jnp.concatenate([unedited, edited], 1)[:, picks])

@@ -75,14 +75,10 @@ def test_nothing_is_said_to_suffice_under_a_ceiling_of_nothing():
     assert "those heuristics are" not in text and "necessary" not in text
 
 
-def test_a_model_that_was_not_studied_or_only_by_edition_1():
+def test_a_model_that_was_not_studied():
     text, picture = opened(add=SKIPPED)
     assert "says nothing of how the model computes" in text and "neuron" not in text
     assert picture == "accuracy"
-    first = {"skipped": None, "claims": {"classified": judge(exactly(0.5), 0.6)}}
-    text, picture = opened(add=operator(first))
-    assert "match a heuristic less often than the controls do (0.50, against 0.60)" in text
-    assert "not compared with the rival account" in text and picture == "accuracy"
 
 
 def test_an_order_of_arrival_is_stated_only_where_it_is_clear():

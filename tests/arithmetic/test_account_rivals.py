@@ -8,9 +8,9 @@ from plain import Plain
 
 import jaxinterp as ji
 from jaxinterp.arithmetic.accounts import measures, replacement, rivals, training
-from jaxinterp.arithmetic.classification import Scorer
+from jaxinterp.arithmetic.classification import HeuristicScorer
 from jaxinterp.arithmetic.estimates import exactly, together
-from jaxinterp.arithmetic.grid import Task, make_grid, tokenize
+from jaxinterp.arithmetic.grid import PlaceTask, make_grid, tokenize
 from jaxinterp.arithmetic.heuristics import catalogue
 from jaxinterp.arithmetic.settings import HeuristicSettings, PromptSettings
 from jaxinterp.engine import forward
@@ -40,7 +40,9 @@ def planted(codes):
     rng, how, reader = np.random.default_rng(1), HeuristicSettings(), Reader(codes)
     maps = codes[:, GRID.result] + 0.02 * rng.normal(size=(len(codes), len(GRID)))
     rules = catalogue(GRID, how)
-    scorer = Scorer(GRID, rules, how, signed=False, rng=rng, rows=np.flatnonzero(~HELD_OUT))
+    scorer = HeuristicScorer(
+        GRID, rules, how, signed=False, rng=rng, rows=np.flatnonzero(~HELD_OUT)
+    )
     match = scorer.score(maps, None, np.arange(len(GRID)))[0]["match"].values
     holds = np.array([rule.holds(GRID) for rule in rules])
     labels = rivals.Labels(match, holds)
@@ -103,7 +105,7 @@ def test_replacing_some_neurons_is_what_plain_passes_give(monkeypatch):
     monkeypatch.setattr(forward, "WORTH_SHARING_FLOPS", 0)  # as in a large model
     model = ji.load(str(Path(__file__).parent / "digits" / "step500"))
     grid = make_grid("+", PromptSettings(min_operand=10, max_operand=24))
-    task = Task(tokenize(grid, "<b>{op1}{operator}{op2} =", model.tokenizer), "units")
+    task = PlaceTask(tokenize(grid, "<b>{op1}{operator}{op2} =", model.tokenizer), "units")
     rng, plain = np.random.default_rng(0), Plain(model)
     rows, reference = np.split(rng.permutation(task.rows)[:36], [24])
     layer, index = np.divmod(rng.permutation(96)[:56], 48)

@@ -10,7 +10,7 @@ from plain import Plain
 import jaxinterp as ji
 from jaxinterp.arithmetic.appendix import attention, first_mlp
 from jaxinterp.arithmetic.experiment import Experiment
-from jaxinterp.arithmetic.grid import Task, make_grid, tokenize
+from jaxinterp.arithmetic.grid import PlaceTask, make_grid, tokenize
 from jaxinterp.arithmetic.settings import PromptSettings
 
 # The tens are asked after `<b>12+17 = `: op1 is at 1 and 2, the operator at 3, op2 at 4 and 5.
@@ -22,7 +22,7 @@ COUNT = 12
 def experiment():
     model, rng = ji.load(Path(__file__).parent / "digits" / "step300"), np.random.default_rng(0)
     grid = make_grid("+", PromptSettings(max_operand=24))
-    task = Task(tokenize(grid, "<b>{op1}{operator}{op2} =", model.tokenizer), "tens")
+    task = PlaceTask(tokenize(grid, "<b>{op1}{operator}{op2} =", model.tokenizer), "tens")
     rows = rng.permutation(task.aligned)[: 2 * COUNT]
     variables = {
         "row": rows,

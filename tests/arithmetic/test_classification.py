@@ -6,7 +6,7 @@ import pytest
 
 import jaxinterp as ji
 from jaxinterp.arithmetic import Heuristic, classify
-from jaxinterp.arithmetic.classification import Scorer
+from jaxinterp.arithmetic.classification import HeuristicScorer
 from jaxinterp.arithmetic.grid import make_grid
 from jaxinterp.arithmetic.heuristics import catalogue, other_catalogue
 from jaxinterp.arithmetic.settings import HeuristicSettings, PromptSettings
@@ -192,7 +192,9 @@ def test_one_ranking_gives_each_rules_rate_on_each_side(rule):
     maps = (strengths * shapes + rng.normal(size=(8, 4, len(grid)))).reshape(32, -1)
     how = HeuristicSettings(rule=rule)
     compared = other_catalogue(grid, how)
-    scorer = Scorer(grid, catalogue(grid, how), how, signed=False, rng=rng, compared=compared)
+    scorer = HeuristicScorer(
+        grid, catalogue(grid, how), how, signed=False, rng=rng, compared=compared
+    )
     flags = scorer.score(maps, None, np.arange(len(grid)))[0]["classified"]
     assert (flags.sel(rule="text") != flags.sel(rule="code")).any()
     for name in ("text", "code"):
@@ -252,3 +254,9 @@ def test_a_condition_is_not_python(text):
 def test_bad_input_is_refused(activations, operator, op2, message):
     with pytest.raises(ji.InputError, match=message):
         classify(activations, [3, 4], operator, op2)
+
+
+@pytest.mark.parametrize("setting", [{"threshold": 60}, {"max_coverage": 0}, {"min_z": -1}])
+def test_a_setting_out_of_range_is_refused(setting):
+    with pytest.raises(ji.InputError, match=f"{next(iter(setting))} is .*Give"):
+        classify([[1.0, 2.0]], [3, 4], "+", [1, 2], **setting)

@@ -6,7 +6,7 @@ import scipy.stats
 
 from jaxinterp.arithmetic import estimates
 from jaxinterp.arithmetic.knockout import choose_neurons, nearest_free
-from jaxinterp.stats import wilson
+from jaxinterp.eval.intervals import wilson
 
 
 @pytest.mark.parametrize(

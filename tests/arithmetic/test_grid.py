@@ -6,9 +6,9 @@ import tokenizers
 import transformers
 
 import jaxinterp as ji
-from jaxinterp import bundled
-from jaxinterp.arithmetic.grid import Task, make_grid, read_grid, tokenize
+from jaxinterp.arithmetic.grid import PlaceTask, make_grid, read_grid, tokenize
 from jaxinterp.arithmetic.settings import DynamicsSettings, PromptSettings, StudySettings
+from jaxinterp.files import bundled
 from jaxinterp.files.config import read_config, read_toml
 
 TEMPLATE = "<b>{op1}{operator}{op2} ="
@@ -44,7 +44,7 @@ def test_each_place_is_asked_after_the_earlier_digits(digits):
 
 @pytest.mark.parametrize("place", ["tens", "units"])
 def test_pairs_share_a_layout_and_earlier_digits_and_differ_in_this_one(digits, place):
-    task = Task(split(digits), place)
+    task = PlaceTask(split(digits), place)
     sources = task.partners(task.aligned, np.random.default_rng(0))
     for base, source in zip(task.prompts(task.aligned), task.prompts(sources), strict=True):
         assert len(base) == len(source) and base[6:] == source[6:]
@@ -58,7 +58,7 @@ def test_pairs_share_a_layout_and_earlier_digits_and_differ_in_this_one(digits, 
 def test_sources_have_any_operator_and_no_prompt_is_trivial(digits):
     settings = PromptSettings(template=TEMPLATE, max_operand=59)
     tasks = {
-        operator: Task(read_grid(make_grid(operator, settings), settings, digits), "units")
+        operator: PlaceTask(read_grid(make_grid(operator, settings), settings, digits), "units")
         for operator in "+-*/"
     }
     grid = tasks["/"].grid[tasks["/"].aligned]
@@ -76,7 +76,9 @@ def test_sources_have_any_operator_and_no_prompt_is_trivial(digits):
 
 def test_a_grid_of_trivial_problems_has_no_pairs(digits):
     settings = PromptSettings(template=TEMPLATE, max_operand=5)
-    assert not len(Task(read_grid(make_grid("+", settings), settings, digits), "units").aligned)
+    assert not len(
+        PlaceTask(read_grid(make_grid("+", settings), settings, digits), "units").aligned
+    )
 
 
 def test_a_bos_is_added_on_request_and_only_once():
@@ -91,12 +93,12 @@ def test_a_bos_is_added_on_request_and_only_once():
 
 
 def test_a_digit_that_never_varies_has_no_pairs(digits):
-    assert not len(Task(split(digits), "hundreds").aligned)
+    assert not len(PlaceTask(split(digits), "hundreds").aligned)
 
 
 def test_means_are_over_all_operators_in_one_layout(digits):
     grids = [split(digits, operator) for operator in "+-/"]
-    reference = Task(grids[0], "tens").reference(grids, 30, np.random.default_rng(0))
+    reference = PlaceTask(grids[0], "tens").reference(grids, 30, np.random.default_rng(0))
     texts = digits.batch_decode(reference)
     assert sorted(text[5] for text in texts) == sorted("+-/" * 10)
     assert {text[8:] for text in texts} == {" = "}
@@ -131,6 +133,16 @@ def test_the_bundled_configs_read():
         ("heuristics.threshold", 60),
         ("knockout.headline", 7),
         ("operators", ["+", "+"]),
+        ("prompts.max_result", 0),
+        ("prompts.operands_above", -2),
+        ("neurons.first_late", -1),
+        ("heuristics.moduli", [2, 1000]),
+        ("heuristics.held_out", 1),
+        ("accounts.terms", [4, 33]),
+        ("first_mlp.shares", [0]),
+        ("phases.waves", 17),
+        ("report.gallery", 0),
+        ("seed", -1),
     ],
 )
 def test_a_bad_setting_is_named(key, value):

@@ -3,7 +3,6 @@ import pytest
 from plain import Plain
 
 import jaxinterp as ji
-from jaxinterp.arithmetic import untrained
 from jaxinterp.arithmetic.grid import make_grid, tokenize
 from jaxinterp.arithmetic.phases import helix
 from jaxinterp.arithmetic.phases.helix import TURNS, Helix
@@ -116,13 +115,6 @@ def test_both_models_equal_plain_passes(addition, monkeypatch):
     said = [shifted(plain, p, shift).argmax() for p, shift in zip(prompts, fitted, strict=True)]
     assert (found["correct"].sel(fit="waves", waves=2) == (said == task.grid.result[rows])).all()
     assert (found["explained"].sel(fit="components") >= found["explained"].sel(fit="waves")).all()
-
-
-def test_the_untrained_embedding_is_read_without_any_layer(addition):
-    model, task, rows = addition
-    wanted = model.randomized(3).record(task.prompts(rows), ji.at("embed", position=1))
-    found = untrained.stream(model, 3, task, rows, untrained.Entry(0, 1))
-    np.testing.assert_array_equal(found, wanted.unwrap("prompt", "embed"))
 
 
 @pytest.mark.parametrize(

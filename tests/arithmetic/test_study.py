@@ -278,7 +278,7 @@ def check_refusals(done):
         ({"overrides": {"heuristics.threshold": 0.7}}, "threshold was 0.6 and is now 0.7"),
         ({"heuristics": [Heuristic("small", "op1 < 5")]}, "heuristics= was None"),
         ({"model": str(SERIES / "step200")}, "weights was"),
-        ({"overrides": {"edition": 1}}, "edition was 2"),
+        ({"overrides": {"edition": 1}}, "only one method now. Delete the key"),
         ({"overrides": {"neurons.first_late": 2}, "out": done.out.parent / "new"}, "0 to 1"),
     ):
         with pytest.raises(ji.InputError, match=message):

@@ -1,60 +1,57 @@
-"""The untrained control, a layer at a time, against a whole untrained model."""
+"""The untrained control is a second model, run by the public calls, planned for and then freed."""
 
+import ast
+import re
+import weakref
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 import xarray as xr
+from plain import Plain
 
 import jaxinterp as ji
-from jaxinterp.arithmetic import survey, untrained
-from jaxinterp.arithmetic.grid import make_grid, tokenize
-from jaxinterp.arithmetic.settings import PromptSettings
-from jaxinterp.engine import costs, forward
+from jaxinterp.arithmetic import pipeline, plan, survey
+from jaxinterp.arithmetic.settings import PromptSettings, StudySettings
+from jaxinterp.arithmetic.stages import Stages
 
-MODEL = Path(__file__).parent / "digits" / "step300"
-
-
-@pytest.mark.parametrize(
-    ("dtype", "template", "budget"),
-    [("float32", "<b>{op1}{operator}{op2} =", 10**9), ("mixed", "{op1}{operator}{op2}=", 50_000)],
-)
-def test_it_maps_what_a_whole_untrained_model_would(monkeypatch, dtype, template, budget):
-    model = ji.load(MODEL, dtype=dtype)
-    settings = PromptSettings(template=template, min_operand=3, max_operand=12)
-    tokens = tokenize(make_grid("+", settings), template, model.tokenizer)
-    layers = {"layer": [0, model.spec.layers - 1]}
-    top = xr.DataArray([[5, 1], [2, 7]], layers, ("layer", "rank"))
-    table = survey.neuron_table({"tens": top, "units": top + 1})
-    rows = np.flatnonzero(np.arange(len(tokens.grid)) % 4)
-    expected = survey.map_neurons(model.randomized(3), tokens, table, rows, grade=False)
-
-    drawn, draw = [], untrained._draw
-
-    def watched(*arguments):
-        weights = draw(*arguments)
-        drawn.append(arguments[2])
-        return weights
-
-    monkeypatch.setattr(untrained, "_draw", watched)
-    monkeypatch.setattr(forward, "WORTH_SHARING_FLOPS", 0)  # as in a large model
-    monkeypatch.setattr(costs, "budget", lambda *_: budget)
-    found = untrained.map_neurons(model, 3, tokens, table, rows)
-    assert np.nanmax(abs(expected["activation"].values)) > 1e-3
-    xr.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-7)
-    # With too little memory for every stream, the layers are drawn again for each group.
-    assert (drawn.count(0) > 1) == (budget < 10**9)
+SETTINGS = StudySettings(seed=3, operators=("+",), prompts=PromptSettings(max_operand=12))
 
 
-def test_it_holds_one_layer_at_a_time():
-    network = ji.load("embedded").network
-    layer = sum(weight.nbytes for weight in network.blocks[0].values())
-    outer = sum(weight.nbytes for weight in network.outer.values())
+def test_it_maps_the_randomized_model_and_frees_it(monkeypatch):
+    model, randomized, weights = ji.load("embedded"), ji.Model.randomized, []
+    plain = Plain(model.randomized(3))
 
-    def live():
-        return sum(array.nbytes for array in jax.live_arrays())
+    def watched(self, seed):
+        control = randomized(self, seed)
+        weights.extend(map(weakref.ref, jax.tree.leaves(control.network)))
+        return control
 
-    before = live()
-    added = [live() - before for _ in untrained._stages(network, 0, network.spec.layers - 1)]
-    assert len(added) == 5 and max(added) <= outer + layer
+    monkeypatch.setattr(ji.Model, "randomized", watched)
+    grids = pipeline.Grids(SETTINGS.prompts, model.tokenizer)
+    run = pipeline.OperatorRun(model, grids, "+", SETTINGS, Stages(None, progress=False))
+    run.table = survey.neuron_table(
+        {"result": xr.DataArray([[5, 1]], {"layer": [2]}, ("layer", "rank"))}
+    )
+    activation = run.untrained["activation"].values[:, 40]
+    assert weights and not any(weight() is not None for weight in weights)
+    wanted = plain.cache(run.tokens.ids[40][:-1])["mlp_post", 2][-1, [5, 1]]
+    np.testing.assert_allclose(activation, wanted, rtol=1e-3, atol=1e-6)
+
+
+def test_the_plan_counts_the_second_model():
+    model = ji.load("embedded")
+    stages = plan.study_stages(model, SETTINGS)
+    weights = sum(weight.nbytes for weight in jax.tree.leaves(model.network))
+    added = stages["untrained"].activation_bytes - stages["maps"].activation_bytes
+    assert added == pytest.approx(weights) and stages["phases"].activation_bytes > weights
+
+
+def test_the_study_imports_nothing_from_the_engine():
+    for path in Path(plan.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for name in (start + alias.name for alias in node.names):
+                    assert not re.match(r"jaxinterp\.(engine|nn|sweeps)\b", name), (path, name)

@@ -26,7 +26,7 @@ def scores_of(given):
 
 def test_gpt2_has_the_usual_number_of_edges():
     spec = tiny.load("gpt2").spec
-    spec = dataclasses.replace(spec, heads=12, kv_heads=12, attention=spec.attention[:1] * 12)
+    spec = dataclasses.replace(spec, heads=12, kv_heads=12, mixers=spec.mixers[:1] * 12)
     assert graph.exists(spec).sum() == 32_491
 
 

@@ -186,7 +186,7 @@ def test_senders_after_every_receiver_give_the_baseline():
         (ji.zero(ji.at("resid_pre")), "logits", "cannot start at 'resid_pre'"),
         (ji.apply(ji.at("z"), lambda z: z * 2), "logits", "cannot take apply"),
         (ji.zero(ji.at("z")), ji.at("mlp_pre"), "cannot end at 'mlp_pre'"),
-        (ji.zero(ji.at("z")), "logit", "no site 'logit'"),
+        (ji.zero(ji.at("z")), "logit", "cannot end at 'logit'"),
         (ji.zero(ji.at("z")), (9, 9), "Expected a selection"),
         (ji.zero(ji.at("z")), ji.at("k", head=3), "2 key/value heads"),
         (ji.zero(ji.at("z")), ~ji.at("q"), "selects nothing"),

@@ -6,10 +6,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from jaxinterp import bundled
 from jaxinterp.cli.checkpoints import SeriesConfig
 from jaxinterp.cli.eval import EvalConfig
 from jaxinterp.cli.sweep import SweepConfig
+from jaxinterp.files import bundled
 from jaxinterp.files.config import read_config, read_toml
 
 OUT = Path("runs/eval")

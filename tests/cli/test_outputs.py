@@ -7,13 +7,12 @@ import pytest
 from matplotlib.figure import Figure
 
 import jaxinterp as ji
-from jaxinterp import bundled
+from jaxinterp.checkpoints.training import TrainConfig, train
 from jaxinterp.cli.checkpoints import _key
 from jaxinterp.cli.sweep import SweepConfig
-from jaxinterp.files import owned
+from jaxinterp.files import bundled, owned
 from jaxinterp.files.config import read_config
 from jaxinterp.report import write_report
-from jaxinterp.train import TrainConfig, train
 
 WRITTEN = {
     "sweep embedded": ["sweep.csv", "sweep.png"],

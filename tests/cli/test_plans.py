@@ -6,11 +6,11 @@ from pathlib import Path
 import jax
 import pytest
 
-from jaxinterp import bundled
 from jaxinterp.checkpoints import listing
 from jaxinterp.cli import dry_run
 from jaxinterp.cli.common import Flags
 from jaxinterp.engine import devices
+from jaxinterp.files import bundled
 from jaxinterp.loading import hub
 
 LLAMA = "meta-llama/Meta-Llama-3-8B"
@@ -40,7 +40,7 @@ def stage_flops(printed):
 
 @pytest.mark.parametrize(("kind", "name"), BUNDLED)
 def test_every_bundled_config_fits_h100s_and_128_gb(command, kind, name):
-    flags = {"paper": ["--model", "embedded"], "llama-3-70b": ["--mesh", "model=4"]}
+    flags = {"paper": ["--model", "embedded"], "llama-3-70b": ["--mesh", "model=8"]}
     status, said, err = command(kind, name, *flags.get(name, []), "--dry-run", "--device", "h100")
     assert status == 0, err
     assert said.endswith("It fits.\n") and facts(said)["Host memory"].endswith("of 128 GB")
@@ -51,7 +51,7 @@ def test_every_bundled_config_fits_h100s_and_128_gb(command, kind, name):
         # A series needs no probes where its config names the first late layer.
         assert ("probes" in stage_flops(said)) == ((kind, name) != ("checkpoints", "pythia-6.9b"))
         # GPT-J was published in float32, and the others in 16 bits.
-        low, high = {"gpt-j-6b": (24, 25), "llama-3-70b": (35, 36)}.get(name, (13, 17))
+        low, high = {"gpt-j-6b": (24, 25), "llama-3-70b": (17, 18)}.get(name, (13, 17))
         assert low < float(facts(said)["Memory per device"].split("(")[1].split()[0]) < high
 
 
@@ -95,7 +95,9 @@ def test_the_default_mesh_has_the_smallest_model_axis_that_fits(monkeypatch, dty
     monkeypatch.setattr(jax, "device_count", lambda: 8)
     config = bundled.folder("configs") / "study" / "paper.toml"
     with devices.planning_for(devices.KNOWN["v5e"], 128 * 10**9):
-        mesh = dry_run.check(dry_run.Run(config, LLAMA, None, dtype, lambda _: {}), Flags())
+        mesh = dry_run.check(
+            dry_run.PlannedCommand(config, LLAMA, None, dtype, lambda _: {}), Flags()
+        )
     assert mesh == {"data": 8 // model_axis, "model": model_axis}
 
 

@@ -52,7 +52,11 @@ def cache_in(tmp_path, monkeypatch):
         move(str(tmp_path / name))
         return tmp_path / name
 
+    option = "jax_persistent_cache_min_compile_time_secs"
+    least = getattr(jax.config, option)
+    jax.config.update(option, 0)  # `pytest tests/cli` imports JAX before its variable is set
     yield use
+    jax.config.update(option, least)
     move(before)
 
 

@@ -120,6 +120,12 @@ MISTAKES = [
     ({"edit": "{kind = 'scale', site = 'z'}"}, [], "needs `factor`"),
     ({"background": "[{kind = 'zero', site = 'z', head = 7}]"}, ["--dry-run"], "7"),
     ({"over": "'neuron'"}, [], "neuron"),
+    ({"top": "-1"}, [], "top is -1. Give 0 or more."),
+    (
+        {"edit": "{kind = 'zero', site = 'z', head = {stop = 2, step = 0}}"},
+        [],
+        "edit.head.step is 0. Give more than 0.",
+    ),
     ({"metric": "'indirect_effect'"}, [], "p.jsonl, line 1: There is no column 'source_answer'"),
     ({"prompts": "'none.csv'"}, [], "There is no file"),
     ({"model": None}, [], "No model is named"),
@@ -182,3 +188,21 @@ def test_a_nan_in_one_prompt_shows_in_its_cell():
     table = cell_table(xr.DataArray([[2, np.nan], [2, 4]], coords, ("head", "prompt")))
     np.testing.assert_array_equal(table["effect"], [np.nan, 2])
     assert table["nan_prompts"].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"over": "'heads'"}, ["'heads'", "Did you mean 'head'"]),
+        ({"over": "'banana'"}, ["banana", "head"]),
+        ({"over": "'expert'"}, ["expert", "head"]),
+        ({"over": "'mask'"}, ["mask", "head"]),
+        ({"edit": "{kind = 'patch', site = 'banana'}"}, ["banana", "resid_post"]),
+    ],
+)
+def test_a_wrong_axis_or_site_is_refused_before_a_weight_is_read(
+    refused, heads_config, monkeypatch, changes, words
+):
+    monkeypatch.setattr("jaxinterp.loading.tensors.Tensor.read", lambda *_: pytest.fail("read"))
+    message = refused("sweep", heads_config(**changes))
+    assert all(word in message for word in words), message

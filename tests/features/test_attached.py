@@ -11,7 +11,7 @@ from penzai import pz
 from plain import Plain, log_softmax
 
 import jaxinterp as ji
-from jaxinterp.sweeps.exact import Exact
+from jaxinterp.sweeps.exact import ExactRunner
 
 METRIC = ji.metrics.logit_diff(ANSWERS, OTHERS)
 LAST = ji.at("features", layer=1, position=-1)
@@ -71,13 +71,13 @@ def test_attaching_changes_no_bit():
 def test_a_sweep_is_one_pass_a_cell_and_runs_only_the_features_that_are_on(
     monkeypatch, dtype, options
 ):
-    model, ran, run = attached(dtype, **options), set(), Exact.run
+    model, ran, run = attached(dtype, **options), set(), ExactRunner.run
 
     def counted(kind, base, tile):
         ran.update(tile.cells[tile.cells >= 0].tolist())
         return run(kind, base, tile)
 
-    monkeypatch.setattr(Exact, "run", counted)
+    monkeypatch.setattr(ExactRunner, "run", counted)
     found = ji.sweep(model, BASE, ji.zero(LAST), over="feature", metric=METRIC)
     expected = np.array([plain_metric(model, zeroing(1, feature)) for feature in range(40)])
     effect = np.abs(expected - found.baseline.values).max()
@@ -250,7 +250,7 @@ def test_refusals():
         "cannot be at 'q'": lambda: make(ones((32, 4)), ones((4, 32)), site="q"),
         "model.attach returns": lambda: tiny.load("llama").record(BASE, LAST),
         "feature=40 is out of range": lambda: model.record(BASE, ji.at("features", feature=40)),
-        "no 'feature' axis": lambda: ji.at("mlp_post", feature=0),
+        "no 'feature' axis": lambda: model.record(BASE, ji.at("mlp_post", feature=0)),
         "is no dictionary": lambda: ji.features.quality(model, BASE, "z"),
         "Layer 0 has no dictionary": lambda: ji.lens.features(model, 0),
         "holds 'z' fixed": lambda: ji.circuits.path_patch(at_z, BASE, ji.zero("z"), **paths),

@@ -1,12 +1,15 @@
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
+import numpy as np
 import pytest
+from pydantic import Field
 
 from jaxinterp import InputError
 from jaxinterp.cli.eval import EvalConfig
 from jaxinterp.files.config import find_config, read_config
+from jaxinterp.files.config_errors import check_ranges
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ def test_a_bundled_name_is_found_even_beside_a_folder_of_that_name(tmp_path, mon
     [
         ("layer = {stopp = 3}", r"Unknown key 'edits\[0\].layer.stopp'. Did you mean 'stop'"),
         ("layer = {start = 3}", r"The key 'edits\[0\].layer.stop' is missing"),
-        ("layer = {stop = 3, step = 0}", "toml: A range's step must be 1 or more"),
+        ("layer = {stop = 3, step = 0}", "layer.step is 0. Give more than 0"),
         ("layer = '3'", r"layer must be a whole number or a list or a table, not '3'"),
         ("position = [1, 2.0]", r"position\[1\] must be a whole number or text in quotes"),
     ],
@@ -108,3 +111,52 @@ def test_a_mistake_inside_a_union_is_named(tmp_path, edit, message):
     (tmp_path / "c.toml").write_text(f"tasks = 't'\n[[edits]]\nkind = 'zero'\nsite = 'z'\n{edit}")
     with pytest.raises(InputError, match=message):
         read_config(tmp_path / "c.toml", EvalConfig)
+
+
+@dataclass(frozen=True)
+class Ranged:
+    share: Annotated[float, Field(gt=0, le=1)] = 0.5
+    held_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    first: Annotated[int, Field(ge=0)] | None = None
+    last: Annotated[int | None, Field(le=9)] = None
+    counts: Annotated[
+        tuple[Annotated[int, Field(ge=1)], ...], Field(min_length=1, max_length=2)
+    ] = (1,)
+    name: Annotated[str, Field(min_length=1)] = "a"
+
+    def __post_init__(self):
+        check_ranges(self)
+
+
+@dataclass(frozen=True)
+class HoldsRanged:
+    inner: Ranged | None = None
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("share = 0", "inner.share is 0. Give more than 0."),
+        ("share = 1.5", "inner.share is 1.5. Give 1 or less."),
+        ("held_out = 1.0", "inner.held_out is 1.0. Give less than 1."),
+        ("first = -1", "inner.first is -1. Give 0 or more."),
+        ("last = 10", "inner.last is 10. Give 9 or less."),
+        ("counts = [1, 0]", "inner.counts[1] is 0. Give 1 or more."),
+        ("counts = [0]", "inner.counts[0] is 0. Give 1 or more."),
+        ("counts = []", "inner.counts is []. Give 1 or more entries."),
+        ("counts = [1, 2, 3]", "inner.counts is [1, 2, 3]. Give 2 or fewer entries."),
+        ("name = ''", "inner.name is ''. Give 1 or more characters."),
+    ],
+)
+def test_a_value_out_of_range_is_named_with_what_to_give(tmp_path, line, message):
+    (path := tmp_path / "ranged.toml").write_text(f"[inner]\n{line}\n")
+    with pytest.raises(InputError) as caught:
+        read_config(path, HoldsRanged)
+    assert str(caught.value) == f"{path}: {message}"
+
+
+def test_ranges_hold_for_settings_built_in_python():
+    Ranged(share=np.float32(1), first=np.int64(3), held_out=0)
+    for wrong in ({"share": float("nan")}, {"share": "0.5"}, {"first": -1}, {"counts": (0,)}):
+        with pytest.raises(InputError, match=f"^{next(iter(wrong))}"):
+            Ranged(**wrong)

@@ -140,7 +140,7 @@ def test_a_recorded_mean_is_not_read_at_a_position_that_it_has_mixed(model):
     means = model.record_mean(REFERENCES, ji.at("resid_pre", layer=1))
     last, second = (ji.at("resid_pre", layer=1, position=i) for i in (-1, 1))
     close(measure(model, ji.mean(last, means)), measure(model, ji.mean(last, REFERENCES)))
-    with pytest.raises(ji.InputError, match="hold nothing for token 1"):
+    with pytest.raises(ji.InputError, match="needs token 1"):
         measure(model, ji.mean(second, means))
 
 

@@ -13,7 +13,7 @@ from plain import Plain
 
 import jaxinterp as ji
 from jaxinterp.loading.networks import random_network
-from jaxinterp.sweeps.problem import pose
+from jaxinterp.sweeps.problem import make_problem
 
 PROMPTS = [[5, 9, 2, 44, 17], [30, 31, 8, 1, 60], [7, 7, 3, 90, 12]]
 METRIC = ji.metrics.logit_diff(1, 2)
@@ -125,7 +125,7 @@ def test_selections_stay_factored_on_the_host():
         (ji.at("mlp_post"), {"k": {"rest": ~few}}),
     ]:
         tracemalloc.start()
-        problem = pose(model, ids, ji.patch(where, ids[::-1]), over, METRIC)
+        problem = make_problem(model, ids, ji.patch(where, ids[::-1]), over, METRIC)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert problem.cells.live.any()

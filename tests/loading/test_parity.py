@@ -11,7 +11,7 @@ import jaxinterp as ji
 from jaxinterp.loading.families import make_spec
 from jaxinterp.loading.networks import card_spec, load_network
 from jaxinterp.nn import transformer
-from jaxinterp.nn.context import Context, View
+from jaxinterp.nn.context import Context, Visibility
 from jaxinterp.nn.site import Tap
 
 HUB = ("openai-community/gpt2", "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -31,7 +31,7 @@ class Recorder(Tap):
 
 @jax.jit
 def forward(network, tokens):
-    model, context = network.unpack(), Context(View.causal(*tokens.shape), Recorder())
+    model, context = network.unpack(), Context(Visibility.causal(*tokens.shape), Recorder())
     hidden = transformer.output_of(transformer.forward(model.stages, tokens, lambda _: context))
     return model.unembedding(hidden), context.tap.seen["resid_post"], context.tap.seen["scores"]
 

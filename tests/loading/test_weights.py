@@ -15,6 +15,7 @@ from plain import Plain
 from safetensors.numpy import load_file
 
 import jaxinterp as ji
+from jaxinterp.files import bundled
 from jaxinterp.loading import saving
 from jaxinterp.storage.identity import weights_digest
 
@@ -181,7 +182,7 @@ def test_a_save_holds_the_tensors_that_transformers_wrote(name, tmp_path):
 
 def test_shards_the_tokenizer_and_end_tokens_are_saved(tmp_path, monkeypatch):
     source, out = tmp_path / "source", tmp_path / "deep/out"
-    shutil.copytree(ji.bundled.folder("models") / "embedded/step6000", source)
+    shutil.copytree(bundled.folder("models") / "embedded/step6000", source)
     (source / "generation_config.json").write_text('{"eos_token_id": [46, 47]}')
     model = ji.load(source)
     with monkeypatch.context() as patch:

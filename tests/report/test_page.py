@@ -3,7 +3,7 @@ from html.parser import HTMLParser
 
 from matplotlib.figure import Figure
 
-from jaxinterp.report import Picture, Section, Table, Verdict, write_report
+from jaxinterp.report import Picture, Section, Table, VerdictCell, write_report
 
 TEXT = """<script>alert("1 < 2 & 3")</script><img src=x> {{ 7 * 7 }}"""
 
@@ -22,7 +22,7 @@ class Page(HTMLParser):
 
 
 def test_text_stays_text_and_the_page_stands_alone(tmp_path):
-    table = Table([TEXT], [[TEXT], [Verdict(TEXT, TEXT)]])
+    table = Table([TEXT], [[TEXT], [VerdictCell(TEXT, TEXT)]])
     picture = Picture("one", Figure(figsize=(1, 1)), TEXT)
     write_report(tmp_path, TEXT, TEXT, [Section(TEXT, [TEXT, table, picture])])
     page = Page(tmp_path / "report.html")

@@ -106,7 +106,7 @@ def test_a_later_field_counts_only_away_from_its_default(make):
 def test_a_listed_value_outlives_a_change_of_the_default(monkeypatch):
     entry = covered.Coverage("Rope", "frequencies gain interleaved", {"cap": 0}, ignored="note")
     monkeypatch.setattr(covered, "CLASSES", (entry,))
-    rope = tiny.load("llama").spec.attention[0].rope
+    rope = tiny.load("llama").spec.mixers[0].rope
     later = with_field(with_field(rope, "cap", 30), "note", "")
     assert digest(later) != digest(rope)
     assert digest(dataclasses.replace(later, cap=0, note="any")) == digest(rope)

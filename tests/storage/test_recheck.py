@@ -10,11 +10,11 @@ import tiny
 import xarray as xr
 
 import jaxinterp as ji
-from jaxinterp import attribution
 from jaxinterp.circuits import edge_attribution
 from jaxinterp.storage.identity import weights_digest
 from jaxinterp.storage.recheck import NUDGED_RUNS, require_unchanged
 from jaxinterp.storage.store import Store
+from jaxinterp.sweeps import attribution
 
 STALE = "differs beyond rounding"
 

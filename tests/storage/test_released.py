@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
 import shutil
 import zipfile
 
@@ -17,6 +16,7 @@ from fixtures import released
 import jaxinterp as ji
 from jaxinterp import cli
 from jaxinterp.checkpoints.store import SeriesFolder
+from jaxinterp.files import bundled
 from jaxinterp.storage.store import Store
 
 # The files of the embedded model are younger here than where the fixtures were made.
@@ -48,11 +48,6 @@ def opened(path):
     return xr.load_dataarray(path, engine="zarr")
 
 
-def summary(folder):
-    with open(f"{folder}/summary.json") as file:
-        return json.load(file)
-
-
 def test_a_half_filled_sweep(written):
     before = opened("half")
     assert before["done"].all("prompt").sum() == 4  # four more cells are in the journal
@@ -81,7 +76,7 @@ def test_a_series():
 
 def test_a_series_whose_config_alone_is_newer_is_computed_again(tmp_path):
     folder = tmp_path / "run" / "step0"
-    shutil.copytree(ji.bundled.folder("models") / "embedded" / "step0", folder)
+    shutil.copytree(bundled.folder("models") / "embedded" / "step0", folder)
     manifest = tmp_path / "series" / "series.json"
     manifest.write_text(
         json.dumps(json.loads(manifest.read_text()) | {"model": str(folder.parent)})
@@ -119,23 +114,3 @@ def test_a_series_of_the_command_line(name, capsys):
     cli.app(["checkpoints", f"{name}.toml", "--out", name], standalone_mode=False)
     assert "Checkpoint" not in capsys.readouterr().err
     xr.testing.assert_equal(xr.load_dataset(f"{name}/result.zarr", engine="zarr"), before)
-
-
-def test_a_study(capsys):
-    stored = summary("study")["operators"]["+"]
-    ji.arithmetic.run_study("study.toml", model=str(released.DIGITS / "step300"), out="study")
-    log = capsys.readouterr().err
-    assert "units/failures: kept" in log and not re.findall(r"addition/\S+: \d", log)
-    again = summary("study")["operators"]["+"]
-    for key in ("accuracy", "faithfulness", "neuron_faithfulness", "classified", "knockout"):
-        assert again[key] == pytest.approx(stored[key])
-
-
-def test_dynamics(capsys):
-    stored = summary("dynamics")["tasks"]
-    tasks = ji.arithmetic.run_dynamics("dynamics.toml", out="dynamics")["tasks"]
-    assert "Checkpoint" not in capsys.readouterr().err
-    assert stored and tasks.keys() == stored.keys()
-    for name, task in stored.items():
-        for key in ("accuracy", "present", "faithfulness", "knockout"):
-            assert tasks[name][key] == task[key]

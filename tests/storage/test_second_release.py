@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import zipfile
 from pathlib import Path
 
@@ -84,17 +85,25 @@ def test_learned_results():
 
 
 @pytest.mark.parametrize("name", ["study", "dynamics"])
-def test_a_report_keeps_its_keys_and_stored_arrays(name, monkeypatch):
-    # Drawing takes longer than all the rest, and the first release's folders test it.
+def test_a_report_keeps_its_keys_and_stored_arrays(name, monkeypatch, capsys):
+    # Drawing takes longer than all the rest, and tests/arithmetic covers it.
     monkeypatch.setattr(study, "write_report", lambda *_: None)
     monkeypatch.setattr(dynamics_report, "write", lambda *_: None)
     keys = key_paths(json.loads(Path(name, "summary.json").read_text()))
     arrays = {path: opened(path) for path in Path(name, "arrays").rglob("*.zarr")}
+    manifest = Path(name, "manifest.json").read_text()
+    config = Path(f"{name}.toml")
+    config.write_text("edition = 2\n" + config.read_text())  # which that release documented
     if name == "study":
         model = str(released.DIGITS / "step300")
-        summary = ji.arithmetic.run_study("study.toml", model=model, out=name, progress=False)
+        summary = ji.arithmetic.run_study("study.toml", model=model, out=name)
     else:
-        summary = ji.arithmetic.run_dynamics("dynamics.toml", out=name, progress=False)
+        summary = ji.arithmetic.run_dynamics("dynamics.toml", out=name)
+    assert not re.findall(r"addition/\S+: \d|Checkpoint", capsys.readouterr().err)  # all is kept
+    assert (
+        json.loads(manifest).items() <= json.loads(Path(name, "manifest.json").read_text()).items()
+    )
+    assert not Path(name, "edition-1").exists()
     assert arrays and keys <= key_paths(summary)
     for path, before in arrays.items():
         xr.testing.assert_equal(opened(path)[list(before.data_vars)], before)

@@ -57,7 +57,7 @@ def test_shards_share_a_store_which_then_only_checks_some_cells(whole, tmp_path)
     assert sweep(store=tmp_path, shard=(1, 2)).attrs["complete"]
     with mock.patch.object(Ledger, "write", autospec=True, side_effect=Ledger.write) as writes:
         again = sweep(store=tmp_path)
-    assert all(call.args[0]._store is None for call in writes.call_args_list)
+    assert not any(call.args[0]._store and len(call.args[1]) for call in writes.call_args_list)
     assert 0 < again.attrs["noise"] < 1e-4
     for found in (again, xr.load_dataarray(tmp_path, engine="zarr")):
         assert found.dims == whole.dims

@@ -16,7 +16,7 @@ import jaxinterp as ji
 from jaxinterp.engine import forward
 from jaxinterp.sweeps import savings
 from jaxinterp.sweeps.base_run import BaseRun
-from jaxinterp.sweeps.problem import pose
+from jaxinterp.sweeps.problem import make_problem
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*rounding noise")
 LENGTHS, EVERY_CELL = (5, 3, 4), 45
@@ -33,7 +33,7 @@ def check(example):
 def posed(example):
     world, options = example.world, checks.options(example)
     prompts, edit = spelling.prompts(world.prompts), spelling.edit(world, example.edits[0])
-    return pose(world.model, prompts, edit, options["over"], options["metric"])
+    return make_problem(world.model, prompts, edit, options["over"], options["metric"])
 
 
 def prompt_list(*rows):
@@ -64,7 +64,9 @@ def test_single_neurons(family, edit, metric, is_rank_one):
 
 
 def test_prompts_are_split_to_fit_the_budget():
-    with mock.patch.object(BaseRun, "_run", autospec=True, side_effect=BaseRun._run) as runs:
+    with mock.patch.object(
+        BaseRun, "__init__", autospec=True, side_effect=BaseRun.__init__
+    ) as runs:
         check(replace(PATCHED_HEADS, memory=40_000, compiles_less=False))
     assert runs.call_count > 1
 

@@ -11,7 +11,7 @@ import xarray as xr
 
 import jaxinterp as ji
 from jaxinterp.sweeps import noise
-from jaxinterp.sweeps.exact import Exact
+from jaxinterp.sweeps.exact import ExactRunner
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*rounding noise")
 BASE, SOURCE = np.random.default_rng(0).integers(0, 101, (2, 4, 4)).tolist()
@@ -91,7 +91,7 @@ def test_the_reported_error_counts_features_at_the_edge_of_a_top_k():
 
 
 def test_the_second_run_compiles_nothing_and_takes_few_tiles_and_prompts(monkeypatch):
-    model, run, rerun = in_dtype("llama", "float32"), Exact.run, []
+    model, run, rerun = in_dtype("llama", "float32"), ExactRunner.run, []
     prompts = np.random.default_rng(1).integers(0, 101, (64, 4)).tolist()
     options = {"over": ("layer", "head"), "metric": ji.metrics.logit_diff(1, 2), "chunk": 1}
     sweep = functools.partial(ji.sweep, model, prompts, ji.zero(ji.at("z")), **options)
@@ -103,7 +103,7 @@ def test_the_second_run_compiles_nothing_and_takes_few_tiles_and_prompts(monkeyp
     with monkeypatch.context() as patched:
         patched.setattr(noise, "is_needed", lambda *_: False)
         sweep(memory="200kB")
-    monkeypatch.setattr(Exact, "run", noting)
+    monkeypatch.setattr(ExactRunner, "run", noting)
     with tiny.compiles() as compiled:
         assert 0 < sweep(memory="200kB").attrs["noise"] < 1e-5
     assert compiled == [] and 0 < np.mean(rerun) < 0.15
@@ -152,15 +152,15 @@ def test_single_passes_and_attribution_have_float32s_accuracy():
 
 
 def test_without_room_for_the_unedited_products_it_runs_precisely(monkeypatch):
-    model, run, anchored = in_dtype("llama", "mixed"), Exact.run, set()
+    model, run, difference_form = in_dtype("llama", "mixed"), ExactRunner.run, set()
 
     def noting(kind, base, tile):
-        anchored.add(tile.anchored)
+        difference_form.add(tile.difference_form)
         return run(kind, base, tile)
 
-    monkeypatch.setattr(Exact, "run", noting)
+    monkeypatch.setattr(ExactRunner, "run", noting)
     found = heads(model, memory="30kB")
-    assert anchored == {False}
+    assert difference_form == {False}
     np.testing.assert_allclose(found, heads(in_dtype("llama", "float32")), atol=1e-4)
     assert 0 < found.attrs["noise"] < 1e-4
 

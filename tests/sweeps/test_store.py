@@ -19,8 +19,9 @@ import pytest
 import xarray as xr
 
 import jaxinterp as ji
+from jaxinterp.nn.attention import AttentionSettings
 from jaxinterp.nn.network import Network
-from jaxinterp.nn.spec import Attention, Spec
+from jaxinterp.nn.spec import Spec
 from jaxinterp.storage import layout, store
 from jaxinterp.storage.identity import digest, weights_digest
 from jaxinterp.storage.store import Store
@@ -350,7 +351,7 @@ def test_a_digest_follows_a_users_module_and_ignores_use():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_weights_digest_sees_values_signs_and_places(dtype):
-    spec = Spec("llama", 6, 8, 4, 1, 1, 4, 4, (Attention(0.5),))
+    spec = Spec("llama", 6, 8, 4, 1, 1, 4, 4, (AttentionSettings(0.5),))
     weights = np.arange(1.0, 25).reshape(6, 4)
 
     def of(embed, spec=spec):

@@ -7,7 +7,7 @@ import tiny
 from plain import Plain
 
 import jaxinterp as ji
-from jaxinterp.sweeps.exact import Exact
+from jaxinterp.sweeps.exact import ExactRunner
 
 BASE, SOURCE = np.random.default_rng(0).integers(0, 101, (2, 8, 4)).tolist()
 
@@ -89,7 +89,7 @@ def test_effects_below_the_noise_get_a_warning(recwarn):
 
 
 def test_running_out_of_memory_halves_the_budget_and_goes_on(monkeypatch):
-    model, run, sizes = tiny.load("llama"), Exact.run, []
+    model, run, sizes = tiny.load("llama"), ExactRunner.run, []
     expected = neurons(model)
 
     def failing_once(kind, base, tile):
@@ -98,7 +98,7 @@ def test_running_out_of_memory_halves_the_budget_and_goes_on(monkeypatch):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
         return run(kind, base, tile)
 
-    monkeypatch.setattr(Exact, "run", failing_once)
+    monkeypatch.setattr(ExactRunner, "run", failing_once)
     with pytest.warns(UserWarning, match="Out of memory"):
         found = neurons(model)
     assert sizes[-1] <= sizes[0] / 2

@@ -33,7 +33,7 @@ def r_squared(actual: Maps, fitted: Maps) -> Float[np.ndarray, " neuron"]:
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
+class TermFit:
     terms: Terms
     weights: Float[np.ndarray, "neuron term"]
     intercept: Float[np.ndarray, " neuron"]
@@ -63,7 +63,7 @@ class Fitter:
             by_level = code.T @ (values.T - self.mean[block])
             self.covariance[block] = by_level.T @ table / len(seen)
 
-    def fit(self, chosen: Chosen) -> Fit:
+    def fit(self, chosen: Chosen) -> TermFit:
         """Each neuron by an intercept and its chosen terms. With none, that is its mean."""
         chosen = chosen & self.varies
         weights = np.zeros(chosen.shape)
@@ -78,7 +78,7 @@ class Fitter:
             wanted = np.take_along_axis(self.covariance[block], own, 1) * real
             solved = np.linalg.solve(gram, wanted[..., None])[..., 0]
             np.put_along_axis(weights[block], own, solved, 1)
-        return Fit(self.terms, weights, self.mean - weights @ self.term_mean)
+        return TermFit(self.terms, weights, self.mean - weights @ self.term_mean)
 
     def ranked(self, count: int, allowed: Chosen | None = None) -> Int[np.ndarray, "neuron step"]:
         """Each neuron's best terms, chosen greedily: the next is the one that helps the fit most.
@@ -93,10 +93,10 @@ class Fitter:
                 order[block] = self._select(self.covariance[block], usable[block], count)
         return order
 
-    def fit_ranked(self, order: Int[np.ndarray, "neuron step"]) -> Fit:
+    def fit_ranked(self, order: Int[np.ndarray, "neuron step"]) -> TermFit:
         return self.fit((order[:, :, None] == np.arange(len(self.terms))).any(1))
 
-    def best(self, count: int, allowed: Chosen | None = None) -> Fit:
+    def best(self, count: int, allowed: Chosen | None = None) -> TermFit:
         return self.fit_ranked(self.ranked(count, allowed))
 
     def _select(

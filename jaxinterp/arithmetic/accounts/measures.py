@@ -22,56 +22,44 @@ KEYS = {
     "exact": "replacement_exact",
 }
 FITTED = "replacement_share"  # of the late neurons
-HEADLINES = ("result_gain", "result_gain_untrained", *KEYS.values(), FITTED)
+HEADLINES: tuple[str, ...] = ("result_gain", "result_gain_untrained", *KEYS.values(), FITTED)
 
 _WAY = f"{MOST} of the way from the neurons' means to the ceiling"
-_UNTESTED = "not tested"
 CLAIMS = {
     "result_gain": Claim(
         "The top neurons carry the result, beyond the inputs",
         f"share with a result gain above {gain.THRESHOLD}",
         "an untrained model",
-        _UNTESTED,
     ),
     "labels_real": Claim(
         "A neuron's own heuristics describe what it does",
         "accuracy with the neurons replaced by their labels",
         "the labels of other neurons, or the means",
-        _UNTESTED,
     ),
-    "labels_sufficient": Claim("Those heuristics suffice", "the same accuracy", _WAY, _UNTESTED),
+    "labels_sufficient": Claim("Those heuristics suffice", "the same accuracy", _WAY),
     "labels_necessary": Claim(
-        "The direct path to the logits needs them",
-        "accuracy lost without what they explain",
-        _WAY,
-        _UNTESTED,
+        "The direct path to the logits needs them", "accuracy lost without what they explain", _WAY
     ),
     "indicators_sufficient": Claim(
-        "A few of any heuristics a neuron suffice",
-        "accuracy with the best indicators",
-        _WAY,
-        _UNTESTED,
+        "A few of any heuristics a neuron suffice", "accuracy with the best indicators", _WAY
     ),
-    "waves_sufficient": Claim(
-        "A few waves a neuron suffice", "accuracy with the best waves", _WAY, _UNTESTED
-    ),
+    "waves_sufficient": Claim("A few waves a neuron suffice", "accuracy with the best waves", _WAY),
     "waves_better": Claim(
         "Waves are the better code",
         "accuracy with the best waves",
         "as many indicators, from dictionaries of equal size",
-        _UNTESTED,
     ),
 }
 
 
 def accuracies(replaced: xr.Dataset, rng: np.random.Generator) -> dict[str, Estimate]:
-    """By their names in the summary. They are drawn together, so differences are paired."""
+    """Estimate each account's accuracy, by its summary name, with paired draws."""
     correct = replaced["correct"]
     return together(rng, {key: correct.sel(account=name).values for name, key in KEYS.items()})
 
 
 def measure(run: TaskRun, rng: np.random.Generator) -> dict[str, Estimate]:
-    """Asking for these runs both stages."""
+    """Estimate result gain and replacement, running either stage if it is missing."""
     trained, untrained = gain.gains(stages.result_gain(run).transpose("model", "neuron"))
     shares = together(rng, {"result_gain": trained, "result_gain_untrained": untrained})
     replaced = stages.replacement(run)
@@ -79,14 +67,14 @@ def measure(run: TaskRun, rng: np.random.Generator) -> dict[str, Estimate]:
     return shares | accuracies(replaced, rng) | {FITTED: fitted}
 
 
-def ceiling(found: Mapping[str, Estimate]) -> Estimate:
-    """The higher of the two, since fits ignore the harm that ablation does to later neurons."""
-    return max(found[KEYS["ceiling"]], found[KEYS["exact"]], key=lambda one: one.value)
+def ceiling(figures: Mapping[str, Estimate]) -> Estimate:
+    """Take the higher ceiling, since fits ignore the harm that ablation does to later neurons."""
+    return max(figures[KEYS["ceiling"]], figures[KEYS["exact"]], key=lambda one: one.value)
 
 
-def claims(found: Mapping[str, Estimate]) -> dict[str, dict[str, Any]]:
-    mean, swapped, labels, without, indicators, waves = (found[KEYS[name]] for name in ACCOUNTS)
-    top = ceiling(found)
+def claims(figures: Mapping[str, Estimate]) -> dict[str, dict[str, Any]]:
+    mean, swapped, labels, without, indicators, waves = (figures[KEYS[name]] for name in ACCOUNTS)
+    top = ceiling(figures)
     span = top - mean
     most = Estimate(MOST * span.value, MOST * span.draws)
 
@@ -95,9 +83,9 @@ def claims(found: Mapping[str, Estimate]) -> dict[str, dict[str, Any]]:
         return judge(estimate, bar) if span.interval[0] > 0 else judge(UNKNOWN, UNKNOWN)
 
     enough = Estimate(mean.value + most.value, mean.draws + most.draws)
-    equal = {name: found[KEYS[EQUAL_SIZE[name]]] for name in DICTIONARIES}
+    equal = {name: figures[KEYS[EQUAL_SIZE[name]]] for name in DICTIONARIES}
     return {
-        "result_gain": judge(found["result_gain"], found["result_gain_untrained"]),
+        "result_gain": judge(figures["result_gain"], figures["result_gain_untrained"]),
         "labels_real": judge(labels, swapped, mean),
         "labels_sufficient": goes_most_of_the_way(labels, enough),
         "labels_necessary": goes_most_of_the_way(top - without, most),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jaxinterp.arithmetic.accounts import pictures
 from jaxinterp.arithmetic.accounts.measures import FITTED, KEYS, MOST
 from jaxinterp.arithmetic.grid import WHOLE
-from jaxinterp.arithmetic.reporting import Json, number
+from jaxinterp.arithmetic.reporting import Json, number, with_interval
 from jaxinterp.arithmetic.settings import OPERATORS
 from jaxinterp.report import Picture, Section
 
@@ -25,7 +25,6 @@ _OFTEN = ("more often", "less often", "not clearly more often")
 _BETTER = ("better", "worse", "not clearly better")
 _ACCURACY = " (accuracy {value}, against {bar})"
 _WORDINGS = {
-    "classified": _Wording("its top neurons match a heuristic {} than the controls do", _OFTEN),
     "result_rules": _Wording(
         "its top neurons match a heuristic on the result {} than the controls do", _OFTEN
     ),
@@ -56,8 +55,6 @@ _WORDINGS = {
         " (by {value} of the turn on average)",
     ),
 }
-# Edition 1 has only the pooled rate, much of which an untrained model gets on the operands.
-_MATCHING = ("result_rules", "classified")
 _MOST_LISTED = 4  # more figures than this are given as a range
 
 
@@ -67,9 +64,8 @@ def opening(summary: Json) -> Section:
     paragraphs = [_accuracy(operators, studied)]
     if studied:
         tasks = [task for name, entry in studied.items() for task in _places(name, entry).values()]
-        matching = _MATCHING[0] if _MATCHING[0] in tasks[0]["claims"] else _MATCHING[1]
         labels = ("labels_real", "labels_sufficient", "labels_necessary")
-        paragraphs[0] += _say(studied, matching, "result_gain")
+        paragraphs[0] += _say(studied, "result_rules", "result_gain")
         paragraphs += [
             _say(studied, *labels, "waves_better"),
             [*_say(studied, "phases"), *_best_wave(studied)],
@@ -103,7 +99,7 @@ def _accuracy(operators: Mapping[str, Json], studied: Mapping[str, Json]) -> lis
 
 
 def _percent(share: float) -> str:
-    """Never rounded to all or none."""
+    """Write a share as a percentage that is never rounded to all or none."""
     if 0 < share < 0.001 or 0.999 < share < 1:
         return "under 0.1%" if share < 0.5 else "over 99.9%"
     return f"{share:.1%}" if 0 < share < 0.01 or 0.99 < share < 1 else f"{share:.0%}"
@@ -111,43 +107,45 @@ def _percent(share: float) -> str:
 
 def _places(name: str, entry: Json) -> dict[str, Json]:
     return {
-        name if place == WHOLE else f"the {place} of {name}": found
-        for place, found in entry["places"].items()
-        if not found["skipped"]
+        name if place == WHOLE else f"the {place} of {name}": of_place
+        for place, of_place in entry["places"].items()
+        if not of_place["skipped"]
     }
 
 
 def _verdict(entry: Json, claim: str) -> str | None:
-    """None if the claim was not tested, or could not be."""
-    found = entry["claims"].get(claim)
-    return None if found is None or found["value"] is None else found["verdict"]
+    """Give the verdict on a claim, or None if it was not tested or could not be."""
+    judged = entry["claims"].get(claim)
+    return None if judged is None or judged["value"] is None else judged["verdict"]
 
 
 def _subjects(studied: Mapping[str, Json], claim: str) -> dict[str, Json]:
-    """The operators, each as a whole if its places all have its verdict, and else by place."""
-    found: dict[str, Json] = {}
+    """Name each operator as a whole if its places all have its verdict, and else by place."""
+    subjects: dict[str, Json] = {}
     for name, entry in studied.items():
         places = _places(name, entry)
         alike = len({_verdict(one, claim) for one in (entry, *places.values())}) == 1
-        found |= {name: entry} if alike and len(places) > 1 else places
-    return found
+        subjects |= {name: entry} if alike and len(places) > 1 else places
+    return subjects
 
 
 def _say(studied: Mapping[str, Json], *claims: str) -> list[str]:
-    """A sentence for each claim that was tested, with a clause for each verdict on it."""
+    """Write a sentence for each claim that was tested, with a clause for each verdict on it."""
     sentences = []
     for claim in claims:
         wording, subjects = _WORDINGS[claim], _subjects(studied, claim)
         clauses: list[str] = []
         for verdict, words in zip(_VERDICTS, wording.words, strict=True):
-            own = {name: one for name, one in subjects.items() if _verdict(one, claim) == verdict}
-            if own:
+            agreeing = {
+                name: one for name, one in subjects.items() if _verdict(one, claim) == verdict
+            }
+            if agreeing:
                 what = words if clauses else wording.frame.format(words)
-                found = [one["claims"][claim] for one in own.values()]
-                value, bar = (_figures([one[key] for one in found]) for key in ("value", "bar"))
+                judged = [one["claims"][claim] for one in agreeing.values()]
+                value, bar = (_figures([one[key] for one in judged]) for key in ("value", "bar"))
                 # The first sentence names them all, in the order of the figures.
-                known = list(own) == list(studied) and claim not in _MATCHING
-                who = "" if known else f"for {listed(own)}, "
+                known = list(agreeing) == list(studied) and claim != "result_rules"
+                who = "" if known else f"for {listed(agreeing)}, "
                 clauses.append(f"{who}{what}{wording.figures.format(value=value, bar=bar)}")
         if sentence := "; ".join(clauses):
             sentences.append(f"{sentence[0].upper()}{sentence[1:]}.")
@@ -163,21 +161,20 @@ def _figures(values: Sequence[float]) -> str:
 
 
 def _best_wave(studied: Mapping[str, Json]) -> list[str]:
-    """The mean over waves can hide one that follows wholly."""
+    """Report the wave that is followed furthest, which the mean over waves can hide."""
     waves = [
         (wave["follows"], wave["period"], name)
         for name, entry in studied.items()
-        for found in _places(name, entry).values()
-        for wave in found.get("phases_by_period", ())
+        for of_place in _places(name, entry).values()
+        for wave in of_place.get("phases_by_period", ())
         if wave["follows"]["value"] is not None
     ]
     if len(waves) < 2:
         return []
     follows, period, name = max(waves, key=lambda wave: wave[0]["value"])
-    value, low, high = (number(follows[key]) for key in ("value", "low", "high"))
     return [
         f"Of the {len(waves)} waves turned, that of period {period:.3g} in {name} is followed "
-        f"furthest: {value} ({low} to {high}), where adding phases would give 1. A wave that fits "
+        f"furthest: {with_interval(follows)}, where adding phases would give 1. A wave that fits "
         "only once or twice into the results is read less surely than its interval says, and so "
         "is an average that includes it."
     ]
@@ -207,9 +204,7 @@ def _sureness(studied: Mapping[str, Json], tasks: Sequence[Json]) -> list[str]:
 
 
 def _scope(tasks: Sequence[Json]) -> list[str]:
-    """What the tests of the accounts do not show."""
-    if "waves_better" not in tasks[0]["claims"]:
-        return ["The heuristics were not compared with the rival account, waves."]
+    """Say what the tests of the accounts do not show."""
     sentences = [
         "All late layers are replaced at once, by fits to the unedited run. So the comparisons are "
         "of what the neurons write for the logits, often mostly in the last layers, and do not "
@@ -243,10 +238,10 @@ def _picture(
     summary: Json, operators: Mapping[str, Json], studied: Mapping[str, Json]
 ) -> list[Picture]:
     replaced = {
-        name if place == WHOLE else f"{name}-{place}": found
+        name if place == WHOLE else f"{name}-{place}": of_place
         for name, entry in studied.items()
-        for place, found in entry["places"].items()
-        if "waves_better" in found.get("claims", ())
+        for place, of_place in entry["places"].items()
+        if not of_place["skipped"]
     }
     if replaced:
         caption = (
@@ -261,14 +256,16 @@ def _picture(
 
 
 def through_training(summary: Json) -> list[str]:
-    """The first paragraphs of a series' report."""
+    """Write the first paragraphs of a series' report."""
     rivals = {"labels": "the neurons' own heuristics", "indicators": "the best heuristics"}
     paragraphs = []
     for rival, words in rivals.items():
         groups: dict[str, list[str]] = {}
         for name, task in summary["tasks"].items():
             groups.setdefault(_order(task, rival, words), []).append(name)
-        paragraphs.append(" ".join(f"For {listed(own)}, {text}." for text, own in groups.items()))
+        paragraphs.append(
+            " ".join(f"For {listed(names)}, {text}." for text, names in groups.items())
+        )
     rule = (
         "An account arrives at the checkpoint from which on it gives half of what it adds to "
         "accuracy at the end. An order is stated only where its 95% interval over the prompts "
@@ -282,8 +279,8 @@ def _order(task: Json, rival: str, words: str) -> str:
     if waves is None and other is None:
         return f"neither waves nor {words} end clearly above the neurons' means"
     if waves is None or other is None:
-        found, name, lacking = (other, words, "waves") if other else (waves, "waves", words)
-        return f"{name} arrive at {found['value']}, and {lacking} never clearly do"
+        arrival, name, lacking = (other, words, "waves") if other else (waves, "waves", words)
+        return f"{name} arrive at {arrival['value']}, and {lacking} never clearly do"
     verdict = task["claims"][f"waves_before_{rival}"]["verdict"]
     first, second = waves["value"], other["value"]
     if verdict == "supported":

@@ -24,11 +24,10 @@ COLOURS = {
     "indicators": "C1",
     "waves": "C0",
 }
-_SHARE = (-0.04, 1.04)
 
 
 def descriptions(terms: int) -> dict[str, str]:
-    """What takes each neuron's place, in a few words."""
+    """Say in a few words what takes each neuron's place in each account."""
     return {
         "mean": "its mean",
         "swapped": "another neuron's heuristics",
@@ -40,7 +39,7 @@ def descriptions(terms: int) -> dict[str, str]:
 
 
 def value(entry: Entry, key: str) -> Any:
-    """The figure of a dotted name, or in a series its figures."""
+    """Look up the figure of a dotted name, or in a series its figures."""
     group, _, name = key.rpartition(".")
     return (entry[group] if group else entry)[name]
 
@@ -48,7 +47,7 @@ def value(entry: Entry, key: str) -> Any:
 def _bars(
     ax: Axes, values: Sequence[float], intervals: Sequence[Sequence[float]], colours: Sequence[str]
 ) -> None:
-    """From the top down, each with its interval and its figure."""
+    """Draw bars from the top down, each with its interval and its figure."""
     places = np.arange(len(values))
     low, high = np.transpose(intervals)
     ax.barh(places, values, color=colours, height=0.65)
@@ -59,7 +58,7 @@ def _bars(
 
 
 def accuracy(operators: Mapping[str, Entry]) -> Figure:
-    """What can be shown of a model that has no replacement."""
+    """Draw each operator's accuracy, for a model in which nothing was replaced."""
     figure, (ax,) = figures.panels(1, width=5.5, height=1.5 + 0.4 * len(operators))
     entries = list(operators.values())
     intervals = [entry["intervals"]["accuracy"] for entry in entries]
@@ -68,8 +67,7 @@ def accuracy(operators: Mapping[str, Entry]) -> Figure:
     ax.plot(commonest, range(len(entries)), "D", c="C3", label="always the commonest result")
     ax.set_yticks(range(len(entries)), list(operators))
     ax.set_xlabel("accuracy")
-    figures.legend(figure, [ax])
-    return figure
+    return figures.with_legend(figure, [ax])
 
 
 def replacement(tasks: Mapping[str, Entry], terms: int) -> Figure:
@@ -87,19 +85,18 @@ def replacement(tasks: Mapping[str, Entry], terms: int) -> Figure:
         if spec is not None and spec.is_first_col():
             ax.set_yticks(range(len(keys)), list(descriptions(terms).values()))
             ax.set_ylabel("each neuron replaced by")
-    figures.legend(figure, axes)
-    return figure
+    return figures.with_legend(figure, axes)
 
 
 def by_terms(runs: Sequence[TaskRun]) -> Figure:
     figure, axes = figures.panels(len(runs), height=3.3)
     for ax, run in zip(axes, runs, strict=True):
-        found, headline = stages.replacement(run), run.settings.accounts.headline
-        counts, shares = found["terms"].values, found["correct"].mean("prompt")
+        replaced, headline = stages.replacement(run), run.settings.accounts.headline
+        counts, shares = replaced["terms"].values, replaced["correct"].mean("prompt")
         for name in DICTIONARIES:
-            curve = found["correct_by_terms"].sel(dictionary=name).mean("prompt")
+            curve = replaced["correct_by_terms"].sel(dictionary=name).mean("prompt")
             ax.plot(counts, curve, "o-", ms=4, c=COLOURS[name], label=name)
-            if found["dictionary_size"].sel(dictionary=name) > found["dictionary_size"].min():
+            if replaced["dictionary_size"].sel(dictionary=name) > replaced["dictionary_size"].min():
                 cut = shares.sel(account=EQUAL_SIZE[name])
                 label = f"{name}, at equal size"
                 ax.plot(headline, cut, "s", ms=8, mfc="none", c=COLOURS[name], label=label)
@@ -110,21 +107,32 @@ def by_terms(runs: Sequence[TaskRun]) -> Figure:
         ax.set_xscale("log")
         ax.set_xticks(counts, [str(count) for count in counts])
         ax.minorticks_off()
-        ax.set(title=run.task.name, xlabel="terms a neuron", ylabel="accuracy", ylim=_SHARE)
-    figures.legend(figure, axes)
-    return figure
+        ax.set(
+            title=run.task.name,
+            xlabel="terms a neuron",
+            ylabel="accuracy",
+            ylim=figures.SHARE_LIMITS,
+        )
+    return figures.with_legend(figure, axes)
 
 
 def result_gain(runs: Sequence[TaskRun]) -> Figure:
     figure, axes = figures.panels(len(runs), height=3.3)
     for ax, run in zip(axes, runs, strict=True):
-        found = stages.result_gain(run)[["inputs", "with_result"]].clip(0, 1)
+        explained = stages.result_gain(run)[["inputs", "with_result"]].clip(0, 1)
         for model, colour in (("untrained", "0.6"), ("trained", "C0")):
-            own = found.sel(model=model)
-            ax.plot(own["inputs"], own["with_result"], ".", ms=4, alpha=0.7, c=colour, label=model)
+            of_model = explained.sel(model=model)
+            ax.plot(
+                of_model["inputs"],
+                of_model["with_result"],
+                ".",
+                ms=4,
+                alpha=0.7,
+                c=colour,
+                label=model,
+            )
         edge = f"a gain of {gain.THRESHOLD}"
         ax.plot([0, 1 - gain.THRESHOLD], [gain.THRESHOLD, 1], "k--", lw=1, label=edge)
-        ax.set(title=run.task.name, xlim=_SHARE, ylim=_SHARE)
+        ax.set(title=run.task.name, xlim=figures.SHARE_LIMITS, ylim=figures.SHARE_LIMITS)
         ax.set(xlabel="R² of the inputs", ylabel="R² with the result")
-    figures.legend(figure, axes)
-    return figure
+    return figures.with_legend(figure, axes)

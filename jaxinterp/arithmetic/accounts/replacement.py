@@ -13,8 +13,8 @@ from jaxinterp import metrics
 from jaxinterp.arithmetic.accounts import terms
 from jaxinterp.arithmetic.accounts.fits import NO_TERM, Maps, r_squared
 from jaxinterp.arithmetic.accounts.rivals import ACCOUNTS, DICTIONARIES, EQUAL_SIZE, Rivals
-from jaxinterp.arithmetic.grid import Task
-from jaxinterp.model import Model
+from jaxinterp.arithmetic.grid import PlaceTask
+from jaxinterp.model.api import Model
 
 # The fitted neurons left to run, and set to their recorded values as a perfect account would.
 BOUNDS = ("ceiling", "exact")
@@ -33,7 +33,7 @@ class Replacer:
     """
 
     model: Model
-    task: Task
+    task: PlaceTask
     layer: Int[np.ndarray, " neuron"]
     index: Int[np.ndarray, " neuron"]
     rows: Int[np.ndarray, " prompt"]

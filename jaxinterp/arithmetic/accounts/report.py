@@ -9,7 +9,7 @@ from jaxinterp.arithmetic.accounts import gain, pictures, stages
 from jaxinterp.arithmetic.accounts.measures import KEYS
 from jaxinterp.arithmetic.accounts.rivals import DICTIONARIES, EQUAL_SIZE
 from jaxinterp.arithmetic.pipeline import TaskRun
-from jaxinterp.arithmetic.reporting import Json, number
+from jaxinterp.arithmetic.reporting import Json, number, place_entry
 from jaxinterp.report import Picture, Section, Table
 
 _LISTED_WAVES = 3
@@ -55,12 +55,12 @@ def _accounts(summary: Json, runs: Sequence[TaskRun]) -> Table:
     words |= {"ceiling": "the neuron itself", "exact": "its recorded value"}
 
     def cell(run: TaskRun, name: str) -> str:
-        entry = summary["operators"][run.task.grid.operator]["places"][run.task.place]
+        entry = place_entry(summary, run)
         low, high = map(number, entry["intervals"][KEYS[name]])
         text = f"{number(pictures.value(entry, KEYS[name]))} ({low} to {high})"
-        found = stages.replacement(run).sel(account=name)
-        has_terms = (found["label_count"] > 0) | (name not in ("labels", "swapped"))
-        explained = found["explained"].where(has_terms).dropna("neuron")
+        replaced = stages.replacement(run).sel(account=name)
+        has_terms = (replaced["label_count"] > 0) | (name not in ("labels", "swapped"))
+        explained = replaced["explained"].where(has_terms).dropna("neuron")
         if name in ("mean", "without_labels", "exact") or not explained.size:
             return text
         return f"{text}\nR² {np.median(explained):z.2f}"
@@ -72,17 +72,19 @@ def _accounts(summary: Json, runs: Sequence[TaskRun]) -> Table:
 def _sizes(runs: Sequence[TaskRun]) -> Table:
     rows = []
     for run in runs:
-        found = stages.replacement(run)
-        fitted, labels = found.sizes["neuron"], found["label_count"].values
+        replaced = stages.replacement(run)
+        fitted, labels = replaced.sizes["neuron"], replaced["label_count"].values
         late = len(stages.late_neurons(run)[0])
-        best = Counter(filter(None, found["best_wave"].values.tolist())).most_common(_LISTED_WAVES)
+        best = Counter(filter(None, replaced["best_wave"].values.tolist())).most_common(
+            _LISTED_WAVES
+        )
         rows.append(
             [
                 run.task.name,
                 f"{fitted:,} of {late:,}",
                 f"{np.count_nonzero(labels):,}",
-                f"{found.sizes['prompt']:,}",
-                *(f"{size:,}" for size in found["dictionary_size"].values),
+                f"{replaced.sizes['prompt']:,}",
+                *(f"{size:,}" for size in replaced["dictionary_size"].values),
                 "\n".join(f"{name} ({count / fitted:.0%})" for name, count in best),
             ]
         )

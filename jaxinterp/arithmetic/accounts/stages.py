@@ -10,12 +10,13 @@ from jaxinterp.arithmetic.accounts import gain
 from jaxinterp.arithmetic.accounts.fits import Flags
 from jaxinterp.arithmetic.accounts.replacement import Replacer, compare
 from jaxinterp.arithmetic.accounts.rivals import Labels, Rivals
+from jaxinterp.arithmetic.heuristics import truth_table
 from jaxinterp.arithmetic.pipeline import TaskRun
 from jaxinterp.arithmetic.settings import HeuristicSettings
 
 
 def held_out(run: TaskRun) -> Flags:
-    """The task's prompts that no fit sees: those that classification left out.
+    """Flag the task's prompts that no fit sees: those that classification left out.
 
     A fit is never scored on its own prompts, so if it left out none, or all, some are drawn here.
     """
@@ -32,78 +33,65 @@ def fits_every_neuron(run: TaskRun) -> bool:
 
 
 def late_neurons(run: TaskRun) -> tuple[np.ndarray, np.ndarray]:
-    """The layer and index of every late neuron."""
+    """List the layer and the index of every late neuron."""
     width = run.model.spec.neurons
     return np.divmod(np.arange(run.first_late * width, run.model.spec.layers * width), width)
 
 
-def neuron_table(run: TaskRun, layer: np.ndarray, index: np.ndarray) -> xr.Dataset:
-    columns = {"place": np.full(len(layer), run.task.place), "layer": layer, "index": index}
-    return xr.Dataset(coords={name: ("neuron", values) for name, values in columns.items()})
-
-
 def map_neurons(run: TaskRun, layer: np.ndarray, index: np.ndarray) -> xr.Dataset:
-    """As `run.mapped`, for any neurons and without grades."""
-    table, task = neuron_table(run, layer, index), run.task
-    mapped = survey.map_neurons(run.model, task.tokens, table, task.rows, grade=False)
-    return survey.for_task(mapped, task)
-
-
-def classify(run: TaskRun, mapped: xr.Dataset) -> Labels:
-    scored, rules = run.score(mapped)
-    match, grid = scored["match"].values, run.task.grid[run.task.rows]
-    used = np.flatnonzero(match.any(0))
-    holds = np.array([rules[i].holds(grid) for i in used], bool).reshape(-1, len(grid))
-    return Labels(match[:, used], holds)
+    """Map any neurons over the task's prompts, as `run.mapped` does but without grades."""
+    columns = {"place": np.full(len(layer), run.task.place), "layer": layer, "index": index}
+    table = xr.Dataset(coords={name: ("neuron", values) for name, values in columns.items()})
+    mapped = survey.map_neurons(run.model, run.task.tokens, table, run.task.rows, grade=False)
+    return survey.for_task(mapped, run.task)
 
 
 def gain_of(run: TaskRun, mapped: xr.Dataset) -> xr.Dataset:
-    grid = run.task.grid[run.task.rows]
-    found = gain.result_gain(mapped["activation"].values, grid, run.task.place, held_out(run))
-    return found.assign_coords({name: mapped[name].variable for name in ("layer", "index")})
+    gains = gain.result_gain(mapped["activation"].values, run.grid, run.task.place, held_out(run))
+    return gains.assign_coords({name: mapped[name].variable for name in ("layer", "index")})
 
 
-def replace(run: TaskRun, mapped: xr.Dataset, labels: Labels, counts: Sequence[int]) -> xr.Dataset:
+def replace(
+    run: TaskRun, mapped: xr.Dataset, labelled: xr.Dataset, counts: Sequence[int]
+) -> xr.Dataset:
     """Replace the mapped neurons. Every checkpoint of a model is scored on the same prompts."""
     task, how, unseen = run.task, run.settings.accounts, held_out(run)
     rng = run.parent.rng(f"{task.name}/replacement")
     prompts = np.sort(rng.permutation(np.flatnonzero(unseen))[: how.prompts])
     reference = np.sort(rng.permutation(task.rows[~unseen])[: run.settings.circuit.reference])
-    grid, layer = task.grid[task.rows], mapped["layer"].values
+    layer, index = mapped["layer"].values, mapped["index"].values
     rivals = Rivals(
         activation=mapped["activation"].values,
         layer=layer,
-        grid=grid,
+        grid=run.grid,
         held_out=unseen,
-        labels=labels,
-        catalogue=np.array([rule.holds(grid) for rule in run.rules], bool).reshape(-1, len(grid)),
+        labels=Labels(labelled["match"].values, labelled["holds"].values),
+        catalogue=truth_table(run.rules, run.grid),
         period=how.period,
     )
-    index = mapped["index"].values
     replacer = Replacer(run.model, task, layer, index, task.rows[prompts], reference)
     return compare(rivals, replacer, prompts, sorted(counts), how.headline, rng)
 
 
 def result_gain(run: TaskRun) -> xr.Dataset:
-    """The top neurons' result gain, along `model`: trained and untrained."""
+    """Compute the top neurons' result gain, along `model`: trained and untrained."""
 
     def compute(_: np.random.Generator) -> xr.Dataset:
         maps = run.mapped, survey.for_task(run.parent.untrained, run.task)
-        found = xr.concat([gain_of(run, mapped) for mapped in maps], "model")
-        return found.assign_coords(model=["trained", "untrained"])
+        gains = xr.concat([gain_of(run, mapped) for mapped in maps], "model")
+        return gains.assign_coords(model=["trained", "untrained"])
 
     return run.stage("result_gain", [run.parent.mapped, run.settings.heuristics.held_out], compute)
 
 
 def replacement(run: TaskRun) -> xr.Dataset:
-    """Of every late neuron in a small model, and of the top ones, as mapped, in a large one."""
+    """Replace every late neuron in a small model, and only the top ones in a large one."""
     how = run.settings.accounts
 
     def compute(_: np.random.Generator) -> xr.Dataset:
         if fits_every_neuron(run):
             mapped = map_neurons(run, *late_neurons(run))
-            return replace(run, mapped, classify(run, mapped), how.terms)
-        labels = Labels(run.classified["match"].values, run.classified["holds"].values)
-        return replace(run, run.mapped, labels, how.terms)
+            return replace(run, mapped, run.label(mapped), how.terms)
+        return replace(run, run.mapped, run.classified, how.terms)
 
     return run.stage("replacement", [run.classified, how, run.settings.circuit.reference], compute)

@@ -12,9 +12,9 @@ from jaxtyping import Bool, Float, Int
 from scipy import linalg, sparse
 
 from jaxinterp.arithmetic.grid import Grid
+from jaxinterp.arithmetic.heuristics import NUMBERS
 
 PERIOD = 200  # of the longest wave
-_NUMBERS = ("op1", "op2", "result")
 _PHASES = 4  # an eighth of a turn apart. A negative weight gives the other four.
 
 
@@ -30,7 +30,7 @@ class Terms:
 
 
 def one_hot(columns: Sequence[Int[np.ndarray, " prompt"]]) -> sparse.csr_array:
-    """[prompt, level]: a level for each value of each column, in rising order."""
+    """Code the columns as [prompt, level], with a level for each value of each, in rising order."""
     blocks = []
     for column in columns:
         levels, level = np.unique(column, return_inverse=True)
@@ -39,8 +39,8 @@ def one_hot(columns: Sequence[Int[np.ndarray, " prompt"]]) -> sparse.csr_array:
 
 
 def indicators(grid: Grid, holds: Bool[np.ndarray, "heuristic prompt"]) -> Terms:
-    """A term for each heuristic: 1 where it holds, and 0 elsewhere."""
-    numbers = [getattr(grid, name) for name in _NUMBERS]
+    """Make a term for each heuristic: 1 where it holds, and 0 elsewhere."""
+    numbers = [getattr(grid, name) for name in NUMBERS]
     left, tables = np.ones(len(holds), bool), []
     for number in numbers:
         _, first, level = np.unique(number, return_index=True, return_inverse=True)
@@ -55,8 +55,8 @@ def indicators(grid: Grid, holds: Bool[np.ndarray, "heuristic prompt"]) -> Terms
 
 
 def waves(grid: Grid, period: int = PERIOD) -> Terms:
-    """x itself and cos(2 pi k x / period + p pi / 4), for x in op1, op2 and the result."""
-    numbers = [getattr(grid, name) for name in _NUMBERS]
+    """Make the terms x and cos(2 pi k x / period + p pi / 4), for x in op1, op2 and the result."""
+    numbers = [getattr(grid, name) for name in NUMBERS]
     turns, phases = _frequencies(period)
     tables = []
     for number in numbers:
@@ -67,14 +67,14 @@ def waves(grid: Grid, period: int = PERIOD) -> Terms:
 
 
 def wave_names(period: int = PERIOD) -> list[str]:
-    """A name for each term of `waves`. Phases are left out, so names repeat."""
+    """Name each term of `waves`. Phases are left out, so names repeat."""
     turns, _ = _frequencies(period)
     shapes = ["linear", *(f"period {period / k:.3g}" for k in turns)]
-    return [f"{number}: {shape}" for number in _NUMBERS for shape in shapes]
+    return [f"{number}: {shape}" for number in NUMBERS for shape in shapes]
 
 
 def _frequencies(period: int) -> tuple[Int[np.ndarray, " wave"], Int[np.ndarray, " wave"]]:
-    """Each wave's k and p. On whole numbers, a wave of period 2 has only one phase."""
+    """List each wave's k and p. On whole numbers, a wave of period 2 has only one phase."""
     turns, phases = np.divmod(np.arange(_PHASES, _PHASES * (period // 2 + 1)), _PHASES)
     kept = (2 * turns < period) | (phases == 0)
     return turns[kept], phases[kept]

@@ -24,24 +24,20 @@ TIMED = {
 RIVALS = ("labels", "indicators")
 CLAIMS = {
     "waves_before_labels": Claim(
-        "Waves arrive before the neurons' own heuristics",
-        "checkpoints by which they lead",
-        "0",
-        "not tested",
+        "Waves arrive before the neurons' own heuristics", "checkpoints by which they lead", "0"
     ),
     "waves_before_indicators": Claim(
         "Waves arrive before the best heuristics, from a dictionary of equal size",
         "checkpoints by which they lead",
         "0",
-        "not tested",
     ),
 }
 
 
 def at_checkpoint(run: TaskRun, replaced: xr.Dataset, top: xr.Dataset) -> xr.Dataset:
-    """From this checkpoint's maps of the neurons to replace, and of the last one's top neurons."""
+    """Score the replacement of the `replaced` neurons, and the result gain of the `top` ones."""
     counts = [run.settings.accounts.headline]
-    correct = stages.replace(run, replaced, stages.classify(run, replaced), counts)["correct"]
+    correct = stages.replace(run, replaced, run.label(replaced), counts)["correct"]
     gained = stages.gain_of(run, top)["gain"].values
     return xr.Dataset(
         {
@@ -58,7 +54,7 @@ def at_checkpoint(run: TaskRun, replaced: xr.Dataset, top: xr.Dataset) -> xr.Dat
 
 
 def arrival(by_step: list[Estimate]) -> Estimate:
-    """The index of the checkpoint from which on a figure has at least half of its last value.
+    """Find the checkpoint from which on a figure has at least half of its last value.
 
     The figures are drawn together. Nothing is interpolated: what happens between two checkpoints
     is not known. A figure that does not end clearly above 0 never arrives.
@@ -72,7 +68,7 @@ def arrival(by_step: list[Estimate]) -> Estimate:
 
 
 def summarize(task: xr.Dataset, rng: np.random.Generator) -> dict[str, Any]:
-    """A value and an interval per checkpoint, when each account arrives, and the verdicts."""
+    """Give a value and an interval per checkpoint, each account's arrival, and the verdicts."""
     steps = range(task.sizes["step"])
     correct = task["replacement"].dropna("replacement_prompt")
     gained = task["result_gain"].dropna("top_neuron").values > gain.THRESHOLD

@@ -25,19 +25,18 @@ def first_mlp(run: TaskRun) -> xr.Dataset:
     def compute(rng: np.random.Generator) -> xr.Dataset:
         effect = neuron_effects(run.experiment)
         order = np.argsort(-effect, kind="stable")
-        heads = run.circuit["ranked"].values[: run.circuit.attrs["size"]]
         top = top_neurons(run.ranking)
         late = dict(zip(top["layer"].values.tolist(), top.values, strict=True))
         orders = np.array([order, rng.permutation(len(order))])
-        found = thin(run.experiment, heads, late, orders, how.shares)
+        thinned = thin(run.experiment, run.heads, late, orders, how.shares)
         # The other two terms of faithfulness are the same for all these circuits.
         terms = run.circuit.isel(heads=0, drop=True)
         full, none = (xr.DataArray(terms[n].values, dims="prompt") for n in ("model", "nothing"))
         span = float(full.mean() - none.mean()) if np.isfinite(terms["faithfulness"]) else np.nan
-        return found.assign(
+        return thinned.assign(
             model=full,
             nothing=none,
-            faithfulness=(found["circuit"].mean("prompt", skipna=False) - none.mean()) / span,
+            faithfulness=(thinned["circuit"].mean("prompt", skipna=False) - none.mean()) / span,
             effect=("neuron", effect),
             order=(("choice", "rank"), orders),
             activation=on_numbers(run.experiment, order[:_PROFILED]),
@@ -47,7 +46,7 @@ def first_mlp(run: TaskRun) -> xr.Dataset:
 
 
 def neuron_effects(experiment: Experiment) -> np.ndarray:
-    """Mean plus standard deviation of each neuron's effect on the operands and the operator.
+    """Give the mean plus deviation of each neuron's effect on the operands and the operator.
 
     It is estimated by attribution, since patching one such neuron costs a whole pass.
     """
@@ -65,7 +64,7 @@ def thin(
     orders: np.ndarray,
     shares: Sequence[float],
 ) -> xr.Dataset:
-    """The circuit of `heads` and `late` neurons, with the first of each order in the first MLP."""
+    """Score the circuit of `heads` and `late` with the first of each order in the first MLP."""
     width = orders.shape[1]
     counts = sorted({0, width, *(max(round(share * width), 1) for share in shares)})
     scores: dict[tuple[str, int], tuple[np.ndarray, np.ndarray]] = {}
@@ -83,7 +82,7 @@ def thin(
 
 
 def _score(experiment: Experiment, kept: circuits.Circuit) -> tuple[np.ndarray, np.ndarray]:
-    """The normalized logit of each evaluation prompt's answer, and whether it is the largest.
+    """Give the normalized logit of each evaluation prompt's answer, and if it is the largest.
 
     One plain pass gives both. A sweep would skip nothing, since the ablation starts in layer 0.
     """
@@ -96,7 +95,7 @@ def _score(experiment: Experiment, kept: circuits.Circuit) -> tuple[np.ndarray, 
 
 
 def on_numbers(experiment: Experiment, neurons: np.ndarray) -> xr.DataArray:
-    """[top_neuron, op1]: activations at the first operand's last token, which sees no later one."""
+    """Record [top_neuron, op1] at the first operand's last token, which sees no later one."""
     tokens = experiment.task.tokens
     numbers, rows = np.unique(tokens.grid.op1, return_index=True)
     prompts = [tokens.ids[row][: tokens.marks[row, 0] + 1] for row in rows]
@@ -106,11 +105,11 @@ def on_numbers(experiment: Experiment, neurons: np.ndarray) -> xr.DataArray:
 
 
 def measure(run: TaskRun, rng: np.random.Generator) -> dict[str, Estimate]:
-    """Faithfulness and accuracy of each of `HEADLINES`."""
-    found, figures = first_mlp(run), {}
+    """Estimate the faithfulness and the accuracy of each of `HEADLINES`."""
+    thinned, figures = first_mlp(run), {}
     seed = rng.integers(2**63)  # the same draws for each, so that differences are paired
     for name, (choice, count) in HEADLINES.items():
-        terms = found.isel(choice=choice, neurons=count)
+        terms = thinned.isel(choice=choice, neurons=count)
         figures[f"first_mlp.{name}"] = estimates.faithfulness(np.random.default_rng(seed), terms)
         figures[f"first_mlp_accuracy.{name}"] = estimates.share(rng, terms["correct"])
     return figures

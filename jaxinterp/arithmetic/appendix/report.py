@@ -10,19 +10,19 @@ from jaxinterp.arithmetic import figures
 from jaxinterp.arithmetic.appendix.attention import CUTS, ROLES, attention_knockout
 from jaxinterp.arithmetic.appendix.first_mlp import CHOICES, HEADLINES, first_mlp
 from jaxinterp.arithmetic.pipeline import TaskRun
-from jaxinterp.arithmetic.reporting import Json, number
+from jaxinterp.arithmetic.reporting import number
 from jaxinterp.report import Picture, Section, Table
 
 _DRAWN = 3  # neurons a task in Figure 13
 
 
-def first_mlp_section(_summary: Json, runs: Sequence[TaskRun]) -> Section:
+def first_mlp_section(runs: Sequence[TaskRun]) -> Section:
     rows = []
     for run in runs:
-        found, cells = first_mlp(run), []
+        thinned, cells = first_mlp(run), []
         for cell in HEADLINES.values():
-            accuracy = float(found["correct"].values[cell].mean())
-            cells.append(f"{number(found['faithfulness'].values[cell])} ({number(accuracy)})")
+            accuracy = float(thinned["correct"].values[cell].mean())
+            cells.append(f"{number(thinned['faithfulness'].values[cell])} ({number(accuracy)})")
         rows.append([run.task.name, *cells])
     few, width = first_mlp(runs[0])["neurons"].values[[1, -1]]
     header = [
@@ -59,12 +59,12 @@ def _sparsity(runs: Sequence[TaskRun]) -> Figure:
     figure = Figure(figsize=(max(2.7 * len(runs), 4.0) + 1.0, 5.2), layout="constrained")
     effects, curves = figure.subplots(2, len(runs), squeeze=False, sharey="row")
     for above, below, run in zip(effects, curves, runs, strict=True):
-        found = first_mlp(run)
-        above.vlines(found["neuron"], 0, found["effect"], linewidth=0.9)
+        thinned = first_mlp(run)
+        above.vlines(thinned["neuron"], 0, thinned["effect"], linewidth=0.9)
         above.set(title=run.task.name, xlabel="neuron")
-        shares = found["neurons"].values / found.sizes["neuron"]
+        shares = thinned["neurons"].values / thinned.sizes["neuron"]
         for choice, style in zip(CHOICES, ("C0.-", "C7.--"), strict=True):
-            values = found["faithfulness"].sel(choice=choice)
+            values = thinned["faithfulness"].sel(choice=choice)
             below.plot(shares, values, style, label=f"{choice} neurons")
         below.set_xscale("symlog", linthresh=0.01, linscale=0.5)
         below.set_xticks([0, 0.01, 0.1, 1])
@@ -73,8 +73,7 @@ def _sparsity(runs: Sequence[TaskRun]) -> Figure:
         below.set(xlabel="share of the first MLP kept", xlim=(-0.002, 1.3))
     effects[0].set_ylabel("estimated effect\n(mean + deviation)")
     curves[0].set_ylabel("faithfulness")
-    figures.legend(figure, curves)
-    return figure
+    return figures.with_legend(figure, curves)
 
 
 def _profiles(runs: Sequence[TaskRun]) -> Figure:
@@ -91,15 +90,15 @@ def _profiles(runs: Sequence[TaskRun]) -> Figure:
     return figure
 
 
-def attention_section(_summary: Json, runs: Sequence[TaskRun]) -> Section:
+def attention_section(runs: Sequence[TaskRun]) -> Section:
     rows = []
     for run in runs:
         for role in ROLES:
-            found = attention_knockout(run).sel(role=role)
-            reader = "{}.{}".format(*found["reader"].values)
-            left = found["correct"].values.mean(-1).tolist()
+            cut = attention_knockout(run).sel(role=role)
+            reader = "{}.{}".format(*cut["reader"].values)
+            left = cut["correct"].values.mean(-1).tolist()
             cells = [number(None if np.isnan(value) else value) for value in left]
-            rows.append([run.task.name, role, reader, number(float(found["attention"])), *cells])
+            rows.append([run.task.name, role, reader, number(float(cut["attention"])), *cells])
     return Section(
         "What the heads copy",
         [
@@ -123,15 +122,15 @@ def attention_section(_summary: Json, runs: Sequence[TaskRun]) -> Section:
 def _cuts(runs: Sequence[TaskRun]) -> Figure:
     figure, axes = figures.panels(len(runs), height=3.3)
     for ax, run in zip(axes, runs, strict=True):
-        found = attention_knockout(run)
-        accuracy = found["correct"].values.mean(-1)
+        cut = attention_knockout(run)
+        accuracy = cut["correct"].values.mean(-1)
         for i, (label, colour) in enumerate(zip(CUTS.values(), ("C0", "C9", "0.6"), strict=True)):
             heights = np.where(np.isnan(accuracy[:, i]), 0, accuracy[:, i])
             spots = np.arange(len(ROLES)) + 0.28 * (i - 1)
             bars = ax.bar(spots, heights, 0.28, color=colour, label=label)
             texts = ["n/a" if np.isnan(value) else f"{value:.2f}" for value in accuracy[:, i]]
             ax.bar_label(bars, texts, fontsize="small", padding=2, rotation=90)
-        readers = [f"head {layer}.{head}" for layer, head in found["reader"].values]
+        readers = [f"head {layer}.{head}" for layer, head in cut["reader"].values]
         ax.set_xticks(range(len(ROLES)), map("{}\n{}".format, ROLES, readers), fontsize="small")
         ax.set(title=run.task.name, ylabel="accuracy", ylim=(0, 1.2))
     handles, labels = axes[0].get_legend_handles_labels()

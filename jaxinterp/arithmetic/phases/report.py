@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from jaxinterp.arithmetic import figures
 from jaxinterp.arithmetic.phases.stage import phases
 from jaxinterp.arithmetic.pipeline import TaskRun
-from jaxinterp.arithmetic.reporting import Json, number
+from jaxinterp.arithmetic.reporting import Json, place_entry, with_interval
 from jaxinterp.report import Picture, Section, Table
 
 _FITS = {"waves": ("C0", "a line and waves"), "components": ("0.45", "principal components")}
@@ -53,35 +53,32 @@ def section(summary: Json, runs: Sequence[TaskRun]) -> Section:
 
 
 def _rows(summary: Json, run: TaskRun) -> list[list[str]]:
-    def cell(found: Json) -> str:
-        return "{} ({} to {})".format(*(number(found[key]) for key in ("value", "low", "high")))
-
-    entry = summary["operators"][run.task.grid.operator]["places"][run.task.place]
     return [
         [
             run.task.name,
             f"{wave['period']:.3g}",
-            *(cell(wave[name]) for name in ("follows", "elsewhere", "untrained")),
+            *(with_interval(wave[name]) for name in ("follows", "elsewhere", "untrained")),
         ]
-        for wave in entry["phases_by_period"]
+        for wave in place_entry(summary, run)["phases_by_period"]
     ]
 
 
 def fits(runs: Sequence[TaskRun]) -> Figure:
     figure, axes = figures.panels(len(runs), height=3.2)
     for ax, run in zip(axes, runs, strict=True):
-        found = phases(run)
+        tested = phases(run)
         for fit, (colour, label) in _FITS.items():
-            accuracy = found["correct"].sel(fit=fit).mean("prompt")
-            ax.plot(found["dimensions"], accuracy, ".-", color=colour, label=label)
+            accuracy = tested["correct"].sel(fit=fit).mean("prompt")
+            ax.plot(tested["dimensions"], accuracy, ".-", color=colour, label=label)
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        ax.set(title=run.task.name, xlabel="dimensions", ylabel="accuracy", ylim=(-0.04, 1.04))
-    figures.legend(figure, axes)
-    return figure
+        ax.set(
+            title=run.task.name, xlabel="dimensions", ylabel="accuracy", ylim=figures.SHARE_LIMITS
+        )
+    return figures.with_legend(figure, axes)
 
 
 def turns(runs: Sequence[TaskRun]) -> Figure:
-    """A column a task, with the untrained model under the trained one."""
+    """Draw a column a task, with the untrained model under the trained one."""
     figure = Figure(figsize=(max(2.7 * len(runs), 3.6) + 1.0, 5.6), layout="constrained")
     axes = figure.subplots(2, len(runs), squeeze=False)
     for column, run in zip(axes.T, runs, strict=True):

@@ -3,7 +3,7 @@
 It works on the first operand, whose stream depends on no later token: one vector a number.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,15 @@ from jaxtyping import Float
 
 import jaxinterp as ji
 from jaxinterp import lens
-from jaxinterp.arithmetic import estimates, knockout, survey, untrained
+from jaxinterp.arithmetic import estimates, knockout, survey
 from jaxinterp.arithmetic.claims import Claim
 from jaxinterp.arithmetic.estimates import UNKNOWN, Estimate
-from jaxinterp.arithmetic.grid import Task
+from jaxinterp.arithmetic.grid import PlaceTask
 from jaxinterp.arithmetic.phases import helix
 from jaxinterp.arithmetic.phases.helix import TURNS, Helix
 from jaxinterp.arithmetic.pipeline import TaskRun
 from jaxinterp.arithmetic.settings import PhaseSettings
-from jaxinterp.model import Model
+from jaxinterp.model.api import Model
 
 FITS = ("waves", "components")
 _FIGURES = ("follows", "elsewhere", "untrained", *(f"{fit}_accuracy" for fit in FITS))
@@ -30,7 +30,6 @@ CLAIMS = {
         "Turning a wave of op1 turns that wave of the result",
         "share of the turn that it follows, averaged over the waves (1 if phases add)",
         "the result's other waves or an untrained model",
-        "not tested",
     )
 }
 
@@ -53,9 +52,9 @@ def _skipped(reason: str) -> xr.Dataset:
 
 
 def run_test(
-    model: Model, task: Task, rows: np.ndarray, settings: PhaseSettings, seed: int
+    model: Model, task: PlaceTask, rows: np.ndarray, settings: PhaseSettings, seed: int
 ) -> xr.Dataset:
-    """The test on some correctly answered rows. `seed` draws the untrained model."""
+    """Run the phase test on some correctly answered rows. `seed` draws the untrained model."""
     test = _Test(model, task, rows, settings.layer)
     if settings.layer >= model.spec.layers:
         return _skipped(f"phases.layer is {settings.layer}, past the model's last layer.")
@@ -69,29 +68,28 @@ def run_test(
             f"A fit of {settings.waves} waves needs {needed} operands and as many results, and "
             f"the grid has {len(numbers)} and {len(results)}. Lower phases.waves."
         )
-    own, ids = np.searchsorted(numbers, task.grid.op1[rows]), task.answers(answered)
+    operand_of_row, ids = np.searchsorted(numbers, task.grid.op1[rows]), task.answers(answered)
 
     vectors = test.vectors(examples)
     periods = helix.strongest_periods(numbers, vectors, settings.waves)
     helices = [Helix.fit(numbers, vectors, periods[:n]) for n in range(len(periods) + 1)]
     fits = np.array([[h.vectors, helix.principal_fit(vectors, h.dimensions)] for h in helices])
-    correct = [[test.correct((fit - vectors)[own]) for fit in pair] for pair in fits]
+    correct = [[test.correct((fit - vectors)[operand_of_row]) for fit in pair] for pair in fits]
     explained = 1 - ((fits - vectors) ** 2).mean(2).sum(2) / vectors.var(0).sum()
 
-    trained = np.array([test.logits(shift[own], ids) for shift in _shifts(helices[-1])])
-    entry = untrained.Entry(settings.layer, test.position)
-    random = Helix.fit(numbers, untrained.stream(model, seed, task, examples, entry), periods)
-    shifts = _shifts(random)[:, own]
-    control = untrained.shifted_logits(model, seed, task, rows, entry, shifts, ids)
+    def following(test: _Test, fit: Helix) -> Float[np.ndarray, "turned read prompt"]:
+        logits = np.array([test.logits(shift[operand_of_row], ids) for shift in _shifts(fit)])
+        return _following(results, periods, logits)
+
+    trained = following(test, helices[-1])
+    control = replace(test, model=model.randomized(seed))
+    untrained = following(control, Helix.fit(numbers, control.vectors(examples), periods))
     turned = periods[helix.has_phase(periods)]
     return xr.Dataset(
         {
             "correct": (("waves", "fit", "prompt"), np.array(correct)),
             "explained": (("waves", "fit"), explained),
-            "follows": (
-                ("model", "turned", "read", "prompt"),
-                np.array([_following(results, periods, one) for one in (trained, control)]),
-            ),
+            "follows": (("model", "turned", "read", "prompt"), np.array([trained, untrained])),
         },
         coords={
             "waves": np.arange(len(helices)),
@@ -108,13 +106,13 @@ def run_test(
 
 
 def _distinct(numbers: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers that some rows have, and a row for each."""
+    """List the numbers that some rows have, and a row for each."""
     values, first = np.unique(numbers[rows], return_index=True)
     return values, rows[first]
 
 
 def _shifts(fit: Helix) -> Float[np.ndarray, "shift number embed"]:
-    """No change, and then each turn of each wave that has a phase."""
+    """List the shifts to add: none, and then each turn of each wave that has a phase."""
     waves = np.flatnonzero(helix.has_phase(fit.periods)).tolist()
     turns = [fit.turn(wave, angle) for wave in waves for angle in TURNS]
     return np.array([np.zeros_like(fit.vectors), *turns], np.float32)
@@ -134,13 +132,9 @@ class _Test:
     """The model's passes, with a shift added to the first operand's stream on each row."""
 
     model: Model
-    task: Task
+    task: PlaceTask
     rows: np.ndarray
     layer: int
-
-    @property
-    def position(self) -> int:
-        return self.task.positions["op1"]
 
     def vectors(self, rows: np.ndarray) -> Float[np.ndarray, "prompt embed"]:
         parts = []
@@ -158,7 +152,7 @@ class _Test:
 
     @property
     def _where(self) -> ji.Selection:
-        return ji.at("resid_pre", layer=self.layer, position=self.position)
+        return ji.at("resid_pre", layer=self.layer, position=self.task.positions["op1"])
 
     def _final(self, shift: np.ndarray) -> ji.NamedArray:
         edit = ji.add(self._where, ji.named(shift.astype(np.float32), "prompt", "embed"))
@@ -166,12 +160,12 @@ class _Test:
         return self.model.record(self.task.prompts(self.rows), last, edit)
 
 
-def by_wave(found: xr.Dataset, rng: np.random.Generator) -> list[dict[str, Estimate]]:
-    """For each turned wave: `follows`, `elsewhere` and `untrained`, drawn together."""
-    follows = found["follows"].values
+def by_wave(tested: xr.Dataset, rng: np.random.Generator) -> list[dict[str, Estimate]]:
+    """Estimate `follows`, `elsewhere` and `untrained` for each turned wave, with paired draws."""
+    follows = tested["follows"].values
     cells = {str(cell): follows[cell] for cell in np.ndindex(follows.shape[:3])}
     means = estimates.together(rng, cells)
-    waves = range(found.sizes["turned"])
+    waves = range(tested.sizes["turned"])
     return [
         {
             "follows": means[str((0, wave, wave))],
@@ -185,33 +179,33 @@ def by_wave(found: xr.Dataset, rng: np.random.Generator) -> list[dict[str, Estim
 
 
 def measure(run: TaskRun, rng: np.random.Generator) -> dict[str, Estimate]:
-    found, figures = phases(run), dict.fromkeys(_FIGURES, UNKNOWN)
-    if not found.attrs["skipped"]:
-        waves = by_wave(found, rng)
+    tested, figures = phases(run), dict.fromkeys(_FIGURES, UNKNOWN)
+    if not tested.attrs["skipped"]:
+        waves = by_wave(tested, rng)
         for name in ("follows", "elsewhere", "untrained"):
             figures[name] = estimates.average(wave[name] for wave in waves)
-        fullest = found["correct"].isel(waves=-1)
+        fullest = tested["correct"].isel(waves=-1)
         figures |= estimates.together(rng, {f"{f}_accuracy": fullest.sel(fit=f) for f in FITS})
     return {f"phases.{name}": estimate for name, estimate in figures.items()}
 
 
 def details(run: TaskRun) -> dict[str, Any]:
-    """Why the test was skipped, or its figures for each period."""
-    found = phases(run)
-    if found.attrs["skipped"]:
-        return {"phases_skipped": found.attrs["skipped"], "phases_by_period": []}
-    waves = by_wave(found, run.parent.rng(f"{run.task.name}/phases"))
+    """Say why the test was skipped, or give its figures for each period."""
+    tested = phases(run)
+    if tested.attrs["skipped"]:
+        return {"phases_skipped": tested.attrs["skipped"], "phases_by_period": []}
+    waves = by_wave(tested, run.parent.rng(f"{run.task.name}/phases"))
     listed = [
         {"period": period, **{name: estimate.figures() for name, estimate in wave.items()}}
-        for period, wave in zip(found["turned"].values.tolist(), waves, strict=True)
+        for period, wave in zip(tested["turned"].values.tolist(), waves, strict=True)
     ]
     return {"phases_skipped": None, "phases_by_period": listed}
 
 
-def claims(found: dict[str, Estimate]) -> dict[str, dict[str, Any]]:
-    if np.isnan(found["phases.follows"].value):
+def claims(figures: dict[str, Estimate]) -> dict[str, dict[str, Any]]:
+    if np.isnan(figures["phases.follows"].value):
         return {}  # skipped, which is not inconclusive
-    controls = [found["phases.untrained"], found["phases.elsewhere"]]
+    controls = [figures["phases.untrained"], figures["phases.elsewhere"]]
     # A single wave has no others.
     known = [control for control in controls if not np.isnan(control.value)]
-    return {"phases": estimates.judge(found["phases.follows"], *known)}
+    return {"phases": estimates.judge(figures["phases.follows"], *known)}

@@ -1,6 +1,0 @@
-"""Where each of an edit's given values goes.
-
-A recording knows its origin, so its values go to the layers, heads and neurons that they came from,
-and its tokens meet the prompts' by the rule in `sources`. Other arrays are placed by their sizes.
-One that was computed from a recording is refused where the two would differ.
-"""

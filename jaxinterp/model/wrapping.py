@@ -1,0 +1,51 @@
+"""`wrap`: make a `Model` of a user's own Flax module."""
+
+import sys
+from collections import Counter
+from typing import Any
+
+from flax import nnx
+
+from jaxinterp.errors import InputError
+from jaxinterp.model.api import Model
+from jaxinterp.nn.network import Network
+from jaxinterp.nn.outline import outline
+from jaxinterp.nn.spec import Spec
+from jaxinterp.nn.wrapped import UserModule
+
+TRIAL_LENGTH = 3  # of the prompts on which the module is traced, to check its sites
+
+
+def wrap(module: nnx.Module, tokenizer: Any = None, *, context: int | None = None) -> Model:
+    """Make a model of your own Flax NNX module, so that its `ji.Site` nodes can be swept.
+
+    The module is copied and put in evaluation mode, so later training does not change the model.
+    It is run whole for each cell, and is never given padding.
+
+    Args:
+        module: Takes token ids [prompt, position] and gives logits [prompt, position, vocab].
+        tokenizer: One of transformers, if prompts and answers are to be text.
+        context: The most tokens that the module can take. Longer prompts are refused.
+
+    Returns:
+        A model for `run`, `record`, `generate`, `grad`, `ji.measure`, `ji.sweep`, `ji.attribute`
+        and probes. Tools that need to know a model's wiring refuse it.
+    """
+    if not isinstance(module, nnx.Module) or isinstance(module, Model) or not callable(module):
+        raise InputError(f"ji.wrap takes a callable flax.nnx.Module, but got {module!r:.80}.")
+    if context is not None and (not isinstance(context, int) or context < 1):
+        raise InputError(f"context={context!r:.80} must be a whole number of tokens, 1 or more.")
+    module = nnx.clone(module)
+    module.eval()
+    wrapped, weights = UserModule.of(module)
+    for (name, layer), count in Counter(site[:2] for site in wrapped.sites).items():
+        others = (site for site in wrapped.sites if site.name == name)
+        if count > 1 or any((site.layer is None) != (layer is None) for site in others):
+            raise InputError(f"Several sites are named {name!r}. Give each a layer= of its own.")
+    context = context or sys.maxsize
+    (logits,) = wrapped.trace(min(TRIAL_LENGTH, context)).out_avals
+    layers = 1 + max((site.layer or 0 for site in wrapped.sites), default=0)
+    name, vocab = type(module).__name__, logits.shape[-1]
+    spec = Spec(name, vocab, context, vocab, 0, 0, 0, 0, (None,) * layers, wrapped=wrapped)  # type: ignore[arg-type]
+    outline(spec)  # refuses sites of one name whose axes do not agree
+    return Model(Network(weights, (), spec), tokenizer, name)
