@@ -7,7 +7,7 @@ import functools
 import math
 
 import numpy as np
-from scipy.special import erf
+from scipy.special import erf, expit
 
 ACTIVATIONS = {
     "silu": lambda x: x / (1 + np.exp(-x)),
@@ -76,16 +76,63 @@ class Plain:
         hook = self.with_dictionaries(layer, hook)
         x = hook("resid_pre", x)
         read = hook("attn_in", x if post_norm else self.norm(w, "attn_norm", x))
-        out = self.attention(layer, read, hook)
+        is_delta = hasattr(spec.mixers[layer], "taps")
+        out = (self.delta if is_delta else self.attention)(layer, read, hook)
         out = hook("attn_out", self.written(w, "attn", out))
         middle = x if spec.parallel else hook("resid_mid", x + out)
         name = "attn_norm" if spec.wiring == "parallel_one_norm" else "mlp_norm"
         read = hook("mlp_in", middle if post_norm else self.norm(w, name, middle))
-        pre = hook("mlp_pre", linear(w, "gate" if spec.gated else "up", read))
-        post = ACTIVATIONS[spec.activation](pre) * (linear(w, "up", read) if spec.gated else 1)
-        down = linear(w, "down", hook("mlp_post", post))
+        down = (self.experts if "router" in w else self.mlp)(layer, read, hook)
         down = hook("mlp_out", self.written(w, "mlp", down))
         return hook("resid_post", middle + down + (out if spec.parallel else 0))
+
+    def mlp(self, layer, x, hook):
+        spec, w = self.spec, self.blocks[layer]
+        pre = hook("mlp_pre", linear(w, "gate" if spec.gated else "up", x))
+        post = ACTIVATIONS[spec.activation](pre) * (linear(w, "up", x) if spec.gated else 1)
+        return linear(w, "down", hook("mlp_post", post))
+
+    def experts(self, layer, x, hook):
+        """Every expert runs on every token, and those that were not chosen are then zeroed."""
+        w, how, act = self.blocks[layer], self.spec.mlps[layer], ACTIVATIONS[self.spec.activation]
+        logits = hook("router_logits", x @ w["router"])
+        chosen = np.argsort(np.argsort(-logits, kind="stable")) < how.chosen
+        weights = softmax(np.where(chosen | (not how.renormalizes), logits, -np.inf)) * chosen
+        weights = hook("router_weights", weights)
+        used = (chosen | (weights != 0))[..., None]
+        pre = hook("mlp_pre", np.einsum("se,xen->sxn", x, w["gate"]) * used)
+        post = hook("mlp_post", act(pre) * np.einsum("se,xen->sxn", x, w["up"]) * used)
+        each = weights[..., None] * np.einsum("sxn,xne->sxe", post, w["down"])
+        out = hook("expert_out", each).sum(1)
+        if not how.shared_neurons:
+            return out
+        shared = (act(x @ w["shared_gate"]) * (x @ w["shared_up"])) @ w["shared_down"]
+        return out + hook("shared_out", expit(x @ w["shared_router"]) * shared)
+
+    def delta(self, layer, x, hook):
+        """The recurrence itself, one token at a time."""
+        w, how, n, silu = self.blocks[layer], self.spec.mixers[layer], len(x), ACTIVATIONS["silu"]
+        channels = np.pad(np.hstack([x @ w[name] for name in "qkv"]), ((how.taps - 1, 0), (0, 0)))
+        channels = silu(sum(channels[i : i + n] * w["convolution"][i] for i in range(how.taps)))
+        q, k, v = np.split(channels, np.array([1, 2]) * how.key_heads * how.key_dim, 1)
+
+        def normed(name, y):
+            y = y.reshape(n, how.key_heads, -1)
+            y = hook(name, y / np.sqrt((y**2).sum(-1, keepdims=True) + 1e-6))
+            return np.repeat(y, how.heads // how.key_heads, 1)
+
+        q, k, v = normed("q", q), normed("k", k), hook("v", v.reshape(n, how.heads, -1))
+        rate = np.exp(w["log_decay_rate"]) * np.logaddexp(0, linear(w, "decay", x))
+        decay = hook("decay", np.exp(-rate))
+        strength = hook("write_strength", expit(x @ w["write_strength"]))
+        state, z = np.zeros((how.heads, how.key_dim, how.head_dim)), np.zeros(v.shape)
+        for t in range(n):
+            state = decay[t, :, None, None] * state
+            written = strength[t, :, None] * (v[t] - np.einsum("hk,hkd->hd", k[t], state))
+            state = state + k[t, :, :, None] * written[:, None]
+            z[t] = np.einsum("hk,hkd->hd", q[t], state) / how.key_dim**0.5
+        z = z / np.sqrt((z**2).mean(-1, keepdims=True) + self.spec.norm_eps) * w["z_norm"]
+        return summed_heads(w, z * silu(x @ w["z_gate"]).reshape(z.shape), hook)
 
     def with_dictionaries(self, layer, hook):
         """`hook`, with each dictionary's change in features added to the site that it writes."""
@@ -117,16 +164,20 @@ class Plain:
                 y = hook(name + "_unnormed", y)
                 normed = y.reshape(n, -1) if spec.qk_norm == "all_heads" else y
                 y = self.norm(w, name + "_norm", normed).reshape(y.shape)
-            y = hook(name, y)
+            y = hook(name, y if how.clip is None else y.clip(-how.clip, how.clip))
             return np.repeat(y, spec.heads // y.shape[1], 1)
 
         q, k, v = rotate(how.rope, heads("q")), rotate(how.rope, heads("k")), heads("v")
         seen = self.visible(layer, n)
         scores = hook("scores", capped(np.einsum("qhd,khd->qhk", q, k) * how.scale, how.cap) * seen)
         pattern = hook("pattern", softmax(np.where(seen, scores, -np.inf))) * seen
-        z = hook("z", np.einsum("qhk,khd->qhd", pattern, v))
-        each = np.einsum("qhd,hde->qhe", z, w["o"].reshape(spec.heads, spec.head_dim, -1))
-        return hook("head_out", each).sum(1) + w.get("o_bias", 0)
+        z = np.einsum("qhk,khd->qhd", pattern, v)
+        return summed_heads(w, z * expit(x @ w["z_gate"]).reshape(z.shape) if how.gated else z, hook)
+
+
+def summed_heads(w, z, hook):
+    each = np.einsum("qhd,hde->qhe", hook("z", z), w["o"].reshape(*z.shape[1:], -1))
+    return hook("head_out", each).sum(1) + w.get("o_bias", 0)
 
 
 def encoded(coding, block, x):

@@ -14,7 +14,10 @@ import jaxinterp as ji
 
 REFERENCES = Path(__file__).parent / "references"
 FIRST_RELEASE = ("llama", "qwen2", "qwen3", "gpt_neox", "gpt2", "gptj", "olmo2", "olmo3")
-FAMILIES = (*FIRST_RELEASE, "mistral", "gemma2", "gemma3_text")
+DENSE = (*FIRST_RELEASE, "mistral", "gemma2", "gemma3_text")  # all attention, and no experts
+HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text")
+MIXTURES = ("qwen3_5_moe_text", "qwen3_moe", "olmoe", "mixtral")
+FAMILIES = (*DENSE, *dict.fromkeys(HYBRIDS + MIXTURES))
 VARIANTS = tuple(sorted(path.name for path in (REFERENCES / "tiny").glob("*-*")))
 
 # These two are here, and not in conftest.py, so that they reach the tests' subprocesses as well.

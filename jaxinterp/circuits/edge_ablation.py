@@ -21,9 +21,8 @@ from jaxinterp.engine.readout import AnyHidden
 from jaxinterp.engine.scoring import Scorer, numbers_on_host
 from jaxinterp.metrics import MetricLike
 from jaxinterp.model.api import Model
-from jaxinterp.nn.attention import Streams
 from jaxinterp.nn.block import Block, BlockParts
-from jaxinterp.nn.context import Context, Heads, Stream
+from jaxinterp.nn.context import Context, Heads, Stream, Streams
 from jaxinterp.nn.network import Packed
 from jaxinterp.nn.norm import Norm
 from jaxinterp.nn.outline import outline

@@ -30,9 +30,8 @@ from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import PromptsLike
 from jaxinterp.metrics import MetricLike
 from jaxinterp.model.api import Model
-from jaxinterp.nn.attention import Streams
 from jaxinterp.nn.block import Block, BlockParts
-from jaxinterp.nn.context import Context, Heads, Stream
+from jaxinterp.nn.context import Context, Heads, Stream, Streams
 from jaxinterp.nn.ends import FinalNorm
 from jaxinterp.nn.network import Network, Packed
 from jaxinterp.nn.products import einsum, wide
@@ -288,7 +287,7 @@ def _reversed(
         return attn_out + mlp_out
 
     x = split_work(mesh, x)
-    _, pull = jax.vjp(written, jnp.broadcast_to(x, (block.attention.inputs, *x.shape)), x)
+    _, pull = jax.vjp(written, jnp.broadcast_to(x, (block.mixer.counts.inputs, *x.shape)), x)
     at_heads, at_mlp = pull(gradient)
     gradients = jnp.concatenate([at_heads, at_mlp[None]])
     return split_work(mesh, gradient + gradients.sum(0)), _products(mesh, changes, gradients)

@@ -20,9 +20,8 @@ from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import Batch, as_prompts
 from jaxinterp.metrics import MetricLike, as_metric
 from jaxinterp.model.api import Model, codec
-from jaxinterp.nn.attention import Streams
 from jaxinterp.nn.block import BlockParts
-from jaxinterp.nn.context import AnyArray, Context, Heads, Stream
+from jaxinterp.nn.context import AnyArray, Context, Heads, Stream, Streams
 from jaxinterp.nn.ends import FinalNorm
 from jaxinterp.nn.network import Network, Packed
 from jaxinterp.nn.outline import outline
@@ -137,4 +136,4 @@ def embedding_change(spec: Spec, new: Stream, old: Stream) -> Streams:
 def head_changes(block: BlockParts, new: Heads, old: Heads) -> Streams:
     """How each head's output changes, before any norm that follows their sum."""
     change = new.astype(wide(new.dtype)) - old
-    return jnp.moveaxis(block.attention.head_outputs(change), 2, 0)
+    return jnp.moveaxis(block.mixer.head_outputs(change), 2, 0)

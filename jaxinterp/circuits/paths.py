@@ -76,7 +76,7 @@ def path_patch(
     axis, problems = make_problems(model, prompts, edit, over, metric, background, bos, mesh)
     for problem in problems:
         _check_senders(problem)
-    receivers = _receivers(problems[0], to)
+    receivers, *_ = [_receivers(problem, to) for problem in problems]
 
     def settings() -> dict[str, Any]:
         ends = {"to": selection_digest(receivers.selection), "through_mlps": bool(through_mlps)}
@@ -115,7 +115,7 @@ def _receivers(problem: Problem, to: Any) -> Region:
     where = as_selection("final_norm" if isinstance(to, str) and to == "logits" else to)
     receivers = {"final_norm", *(site for part in _sublayers(problem) for site in part.RECEIVERS)}
     for site in where.sites:
-        if site not in receivers:
+        if site not in receivers and site != "mlp_post":
             raise InputError(
                 f"A path cannot end at {site!r}. Give to='logits', or select a head's 'q', 'k' or "
                 "'v', an MLP's 'mlp_post', or 'final_norm'."
@@ -123,6 +123,18 @@ def _receivers(problem: Problem, to: Any) -> Region:
     region = Region(where, problem.network.spec, problem.scorer.batch).require_any()
     if region.is_traced:
         raise InputError("path_patch is jitted already and gives xarray. Call it outside jax.jit.")
+    for layer, block in enumerate(outline(problem.network.spec).blocks):
+        # A path to an expert's neurons would depend on whether it also reaches the router.
+        if layer in region.stages.get("mlp_post", ()) and "mlp_post" not in block.mlp.RECEIVERS:
+            raise InputError(
+                f"Layer {layer} has {block.mlp.summary}, so a path cannot end at its 'mlp_post'. "
+                f"End it at one of {', '.join(block.mlp.RECEIVERS)}."
+            )
+    if "expert_out" in region.sites and "mlp_post" in problem.edit.sites:
+        raise InputError(
+            "path_patch holds the senders' site fixed in every layer, so nothing could get from "
+            "'mlp_post' to 'expert_out'. Start the path at 'expert_out' or 'mlp_out'."
+        )
     return region
 
 
@@ -139,13 +151,23 @@ def _reaching(problem: Problem, receivers: Region) -> Problem:
         for site in block.mlp.RECEIVERS
     )
     comes_before = cells.entry < (last + 1 if reads_own_layer else last)
-    # The first pass moves nothing between positions, so it needs only the receivers' columns.
-    first = receivers.first_column()
+    # The first pass moves nothing between positions, so it needs only the receivers' columns. The
+    # exception is a receiver that comes after a mixer's convolution.
+    first = 0 if _reads_other_tokens(problem, receivers) else receivers.first_column()
     if receivers.sites == ("final_norm",):
         first = max(first, scorer.columns[0])
     start = np.maximum(cells.start, min(first, scorer.batch.width - 1))
     live = cells.live & comes_before[:, None]
     return replace(problem, cells=replace(cells, start=start, live=live))
+
+
+def _reads_other_tokens(problem: Problem, receivers: Region) -> bool:
+    return any(
+        not receivers.layout(site).by_stage[layer].is_before_mixing
+        for layer, block in enumerate(outline(problem.network.spec).blocks)
+        for site in block.mixer.RECEIVERS
+        if layer in receivers.stages.get(site, ())
+    )
 
 
 class PathRunner(TileRunner):

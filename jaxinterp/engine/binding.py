@@ -209,6 +209,7 @@ def select(network: Network, batch: Batch, edit: Edit) -> BoundEdit:
     """Check an edit's selection. The result has no values yet."""
     region = Region(edit.where, network.spec, batch).require_any()
     edit = replace(edit, where=region.selection)
+    region.require_layers_for_attention()
     bound = BoundEdit(network, edit, region, batch, np.arange(len(batch)))
     only_following = [site for site in bound.sites if not region.columns(site)[:, :-1].any()]
     by_name = [site for site in only_following if region.names_generated(site)]

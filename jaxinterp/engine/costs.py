@@ -31,6 +31,12 @@ def past_bytes(network: Network) -> int:
     return network.dtype.itemsize * outline(network.spec).past_entries
 
 
+def cache_bytes(network: Network, capacity: int) -> int:
+    """What generation keeps of one prompt in all layers, with room for so many tokens."""
+    entries = outline(network.spec).by_layer(lambda block: block.mixer.cache_entries(capacity))
+    return network.dtype.itemsize * sum(entries)
+
+
 def stage_bytes(network: Network, slots: int, keys: int, tapped: Collection[str] = ()) -> int:
     """The temporaries of one prompt in one stage, in which some sites are edited or recorded."""
     return outline(network.spec).stage_bytes(network.dtype.itemsize, slots, keys, tapped)

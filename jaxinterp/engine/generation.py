@@ -20,7 +20,9 @@ from jaxinterp.interventions.prompts import Batch
 from jaxinterp.nn.context import PAST_POINT, Context, LayerPast, Stream
 from jaxinterp.nn.ends import Unembedding
 from jaxinterp.nn.network import Network, Packed
+from jaxinterp.nn.outline import outline
 from jaxinterp.nn.sharding import replicate
+from jaxinterp.nn.sublayer import Mixer
 from jaxinterp.nn.transformer import forward
 from jaxinterp.nn.wrapped import OUTPUT
 
@@ -78,7 +80,7 @@ def need(
     cutoff: Cutoff | None = None,
 ) -> MemoryNeed:
     """Estimate a prompt's cache, and the temporaries of reading the prompt, which happens once."""
-    cache = _capacity(length + new_tokens) * costs.past_bytes(network)
+    cache = costs.cache_bytes(network, _capacity(length + new_tokens))
     reading = costs.stage_bytes(network, length, length, () if edits is None else edits.sites)
     choosing = (8 if cutoff is None else 24) * network.spec.vocab
     step = costs.stage_bytes(network, 1, length + new_tokens)
@@ -101,10 +103,12 @@ class _Decoder:
         first = reading.key_columns.start
         self.keys = range(first, first + _capacity(batch.columns - first))
         self.cache: Cache = {}
+        self.mixers = tuple(block.mixer for block in outline(network.spec).blocks)
         record = {**dict.fromkeys(range(layers), (PAST_POINT,)), layers: ("final_norm",)}
         for stage, _, value in reading.run(record):
             if stage < layers:
-                self.cache[stage] = _resized(value, len(self.keys))
+                count = batch.width - first
+                self.cache[stage] = _started(self.mixers[stage], value, count, len(self.keys))
             else:
                 self.hidden = _slot(value, last - reading.start)
         self.stages = compiled(network, -1, layers)
@@ -121,7 +125,7 @@ class _Decoder:
         steps = list(forward(self.stages, jnp.asarray(np.asarray(tokens)[:, None]), context_of))
         new = {stage: recorded(c)[PAST_POINT] for stage, _, c in steps if stage in self.cache}
         self.hidden = steps[-1][1]
-        self.cache = _written(self.cache, new, column - self.keys.start)
+        self.cache = _extended(self.mixers, self.cache, new, column - self.keys.start)
 
 
 class _Rerunner:
@@ -197,17 +201,12 @@ def _slot(x: Stream, slot: int) -> Stream:
     return jax.lax.dynamic_slice_in_dim(x, slot, 1, 1)
 
 
-@partial(jax.jit, static_argnums=1)
-def _resized(value: LayerPast, keys: int) -> LayerPast:
-    def resized(x: Array) -> Array:
-        return jnp.pad(x[:, :, :keys], ((0, 0), (0, 0), (0, max(keys - x.shape[2], 0)), (0, 0)))
-
-    return jax.tree.map(resized, value)
+@jax.jit(static_argnums=(0, 3))
+def _started(mixer: Mixer, past: LayerPast, count: Int[Array, ""], capacity: int) -> LayerPast:
+    return mixer.start_cache(past, count, capacity)
 
 
-@partial(jax.jit, donate_argnums=0)
-def _written(cache: Cache, new: Cache, key: int) -> Cache:
+@jax.jit(static_argnums=0, donate_argnums=1)
+def _extended(mixers: tuple[Mixer, ...], cache: Cache, new: Cache, key: int) -> Cache:
     """The cache is given up to this call, so that it is changed in place."""
-    return jax.tree.map(
-        partial(jax.lax.dynamic_update_slice_in_dim, start_index=key, axis=2), cache, new
-    )
+    return {layer: mixers[layer].extend_cache(cache[layer], new[layer], key) for layer in cache}

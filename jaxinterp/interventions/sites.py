@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxinterp.errors import InputError, suggest
 
-# Each built-in site's TransformerLens name, in order of computation.
+# Each built-in site's hook name, as in TransformerLens where it has one, in order of computation.
 _HOOKS = {
     "embed": "hook_embed",
     "resid_pre": "blocks.{}.hook_resid_pre",
@@ -21,6 +21,8 @@ _HOOKS = {
     "k_unnormed": "blocks.{}.attn.hook_k",
     "k": "blocks.{}.attn.hook_k",
     "v": "blocks.{}.attn.hook_v",
+    "decay": "blocks.{}.attn.hook_decay",
+    "write_strength": "blocks.{}.attn.hook_write_strength",
     "scores": "blocks.{}.attn.hook_attn_scores",
     "pattern": "blocks.{}.attn.hook_pattern",
     "z": "blocks.{}.attn.hook_z",
@@ -28,8 +30,12 @@ _HOOKS = {
     "attn_out": "blocks.{}.hook_attn_out",
     "resid_mid": "blocks.{}.hook_resid_mid",
     "mlp_in": "blocks.{}.mlp.hook_in",
+    "router_logits": "blocks.{}.mlp.hook_router_logits",
+    "router_weights": "blocks.{}.mlp.hook_router_weights",
     "mlp_pre": "blocks.{}.mlp.hook_pre",
     "mlp_post": "blocks.{}.mlp.hook_post",
+    "expert_out": "blocks.{}.mlp.hook_expert_out",
+    "shared_out": "blocks.{}.mlp.hook_shared_out",
     "mlp_out": "blocks.{}.hook_mlp_out",
     "resid_post": "blocks.{}.hook_resid_post",
     "final_norm": "ln_final.hook_out",
@@ -44,6 +50,14 @@ WHY_ABSENT = {
     "Use 'resid_pre' or 'resid_post'.",
     "q_unnormed": "does not norm its queries, so it has no 'q_unnormed'. Use 'q'.",
     "k_unnormed": "does not norm its keys, so it has no 'k_unnormed'. Use 'k'.",
+    **{
+        site: f"has no delta layers, so it has no {site!r}." for site in ("decay", "write_strength")
+    },
+    **{
+        site: f"has no experts, so it has no {site!r}. Use 'mlp_post' or 'mlp_out'."
+        for site in ("router_logits", "router_weights", "expert_out")
+    },
+    "shared_out": "has no shared expert, so it has no 'shared_out'.",
 }
 
 

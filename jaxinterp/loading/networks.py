@@ -22,8 +22,9 @@ from jaxinterp.files import bundled
 from jaxinterp.loading import sources
 from jaxinterp.loading.config import published_dtype
 from jaxinterp.loading.families import make_spec
+from jaxinterp.loading.stored import Index
 from jaxinterp.loading.tokenizer_files import load_tokenizer
-from jaxinterp.loading.weights import Index, WeightFiles
+from jaxinterp.loading.weights import WeightFiles
 from jaxinterp.nn.block import block_shapes
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.sharding import weight_sharding
@@ -167,9 +168,9 @@ def random_weight(
 ) -> np.ndarray:
     """One weight of `random_network`."""
     value = np.full(shape, name.endswith("norm"), dtype)
-    if len(shape) == 2:
+    if len(shape) >= 2:
         rng = np.random.default_rng([seed, zlib.crc32(f"{layer}.{name}".encode())])
-        for rows in np.array_split(value, -(-value.size // 2**20)):
+        for rows in np.array_split(value.reshape(-1, shape[-1]), -(-value.size // 2**20)):
             rows[:] = 0.02 * rng.standard_normal(rows.shape, np.float32)
     return value
 
@@ -211,7 +212,7 @@ def _places(spec: Spec, mesh: Mesh | None) -> list[WeightPlace]:
     groups: dict[int | None, dict[str, Shape]] = {None: outer_shapes(spec)}
     groups |= {layer: block_shapes(spec, layer) for layer in range(spec.layers)}
     return [
-        WeightPlace(layer, name, shape, weight_sharding(mesh, spec, name))
+        WeightPlace(layer, name, shape, weight_sharding(mesh, spec, name, layer))
         for layer, shapes in groups.items()
         for name, shape in shapes.items()
     ]

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.files import bundled
-from jaxinterp.loading import adapters
+from jaxinterp.loading import adapters, fp8
 from jaxinterp.loading.config import Config, read_json
 from jaxinterp.loading.families import make_spec, text_config
 from jaxinterp.loading.steps import Step, order_steps
@@ -136,7 +136,7 @@ def fetch(source: Source) -> Fetched:
     return Fetched(
         source.label,
         found.spec if adapter is None else adapter.spec,
-        Stored(paths, adapter),
+        Stored(paths, adapter, fp8.block_of(found.config)),
         found.tokenizer,
         found.warning,
         found.config,

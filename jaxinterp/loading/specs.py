@@ -17,6 +17,7 @@ ACTIVATIONS: dict[str, Any] = {
     **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh"], "gelu_tanh"),
     "relu": "relu",
 }
+ROTATED = "partial_rotary_factor"
 LAYER_KINDS = ("full_attention", "sliding_attention")
 # In GPT-2 and GPT-J, transformers lets each of these keys override the family's own spelling.
 GPT_ALIASES = {
@@ -39,37 +40,40 @@ GEMMA_DEFAULTS = {
 
 
 def llama(c: Config) -> Spec:
-    spec = _gated(c, eps=1e-6, context=2048)
+    spec = gated_spec(c, eps=1e-6, context=2048)
     if c.flag("mlp_bias", False):
         spec = replace(spec, biases=spec.biases | {"gate", "up", "down"})
     return spec
 
 
 def qwen2(c: Config) -> Spec:
-    spec = _gated(c, eps=1e-6, context=32768, windows=_qwen_windows(c))
+    spec = gated_spec(c, eps=1e-6, context=32768, windows=_qwen_windows(c))
     return replace(spec, biases=frozenset({"q", "k", "v"}))
 
 
 def qwen3(c: Config) -> Spec:
-    spec = _gated(c, eps=1e-6, context=32768, windows=_qwen_windows(c), head_dim=128)
+    spec = gated_spec(c, eps=1e-6, context=32768, windows=_qwen_windows(c), head_dim=128)
     return replace(spec, qk_norm="per_head")
 
 
 def olmo2(c: Config) -> Spec:
-    return replace(_gated(c, eps=1e-5, context=2048), wiring="post_norm", qk_norm="all_heads")
+    return replace(gated_spec(c, eps=1e-5, context=2048), wiring="post_norm", qk_norm="all_heads")
 
 
 def olmo3(c: Config) -> Spec:
-    windows, tables = _windows(c, lambda layer: layer % 4 != 3), Config(c.table("rope_parameters"))
+    windows, tables = (
+        sliding_windows(c, lambda layer: layer % 4 != 3),
+        Config(c.table("rope_parameters")),
+    )
     if any(windows) and "rope_theta" not in tables.table("sliding_attention"):
         _require_as_read(c, "rope_theta", 5e5, "rope_parameters of each kind of layer")
-    spec = _gated(c, eps=1e-5, context=2048, windows=windows, theta=5e5, scale_windows=False)
+    spec = gated_spec(c, eps=1e-5, context=2048, windows=windows, theta=5e5, scale_windows=False)
     return replace(spec, wiring="post_norm", qk_norm="all_heads")
 
 
 def mistral(c: Config) -> Spec:
     c = c.with_defaults(num_key_value_heads=8)
-    spec = _gated(c, eps=1e-6, context=131072, windows=_windows(c, lambda layer: True))
+    spec = gated_spec(c, eps=1e-6, context=131072, windows=sliding_windows(c, lambda layer: True))
     return replace(spec, biases=frozenset())
 
 
@@ -80,8 +84,8 @@ def gemma2(c: Config) -> Spec:
         attn_logit_softcapping=50.0,
         final_logit_softcapping=30.0,
     )
-    windows = _windows(c, lambda layer: layer % 2 == 0)
-    return _as_gemma(c, _gated(c, eps=1e-6, context=8192, windows=windows))
+    windows = sliding_windows(c, lambda layer: layer % 2 == 0)
+    return _as_gemma(c, gated_spec(c, eps=1e-6, context=8192, windows=windows))
 
 
 def gemma3(c: Config) -> Spec:
@@ -91,12 +95,12 @@ def gemma3(c: Config) -> Spec:
     if c.table("rope_parameters").keys() - set(LAYER_KINDS):
         raise c.wrong("rope_parameters", f"keyed by {' and '.join(LAYER_KINDS)}")
     period = c.count("sliding_window_pattern", 6)
-    spec = _gated(
+    spec = gated_spec(
         c,
         eps=1e-6,
         context=131072,
         theta=1e6,
-        windows=_windows(c, lambda layer: (layer + 1) % period != 0),
+        windows=sliding_windows(c, lambda layer: (layer + 1) % period != 0),
         window_theta=c.positive("rope_local_base_freq", 1e4),
         scale_windows=False,
     )
@@ -124,7 +128,7 @@ def _as_gemma(c: Config, spec: Spec) -> Spec:
 
 def gpt_neox(c: Config) -> Spec:
     width, heads = c.count("hidden_size"), c.count("num_attention_heads")
-    head_dim, context = _divide(width, heads, "the width"), c.count("max_position_embeddings", 2048)
+    head_dim, context = divide(width, heads, "the width"), c.count("max_position_embeddings", 2048)
     _require_as_read(c, "head_dim", head_dim, "hidden_size and num_attention_heads")
     defaults = {
         "rope_theta": c.positive("rotary_emb_base", 1e4),
@@ -190,7 +194,7 @@ def _gpt(c: Config, *, context: int, tied: bool) -> Spec:
         width=width,
         heads=heads,
         kv_heads=heads,
-        head_dim=_divide(width, heads, "the width"),
+        head_dim=divide(width, heads, "the width"),
         neurons=c.count("n_inner", 4 * width),
         mixers=(AttentionSettings(1.0),) * c.count("n_layer"),
         activation=_activation(c, "activation_function", "gelu_new"),
@@ -202,7 +206,7 @@ def _gpt(c: Config, *, context: int, tied: bool) -> Spec:
     )
 
 
-def _gated(
+def gated_spec(
     c: Config,
     *,
     eps: float,
@@ -212,11 +216,15 @@ def _gated(
     windows: list[int | None] | None = None,
     window_theta: float | None = None,
     scale_windows: bool = True,
+    rotated_share: float | None = None,
 ) -> Spec:
-    """What Llama and its relatives share. The arguments are a family's defaults."""
+    """What Llama and its relatives share. The arguments are a family's defaults.
+
+    Without a `rotated_share`, the family rotates all of each head and ignores any other share.
+    """
     width, heads = c.count("hidden_size"), c.count("num_attention_heads")
     kv_heads = c.count("num_key_value_heads", heads)
-    _divide(heads, kv_heads, "the query heads")
+    divide(heads, kv_heads, "the query heads")
     head_dim = c.count("head_dim", head_dim or width // heads)
     context = c.count("max_position_embeddings", context)
     if windows is None:
@@ -230,13 +238,17 @@ def _gated(
         sliding = window is not None
         base = window_theta if sliding and window_theta else c.positive("rope_theta", theta)
         if scale_windows and (c.table("rope_scaling") or not is_by_kind):
-            settings = _one_rope_table(c, {"rope_theta": base, "partial_rotary_factor": 1})
+            share = 1 if rotated_share is None else c.positive(ROTATED, rotated_share)
+            settings = _one_rope_table(c, {"rope_theta": base, ROTATED: share})
         else:
             settings = _rope_table_by_kind(c, base, sliding=sliding)
         for part in (c, Config(settings)):
-            if part.number("partial_rotary_factor", 1) != 1:
-                raise part.wrong("partial_rotary_factor", "1 in this family")
-        return AttentionSettings(head_dim**-0.5, make_rope(settings, head_dim, context), window)
+            if part.number(ROTATED, 1) > 1 or (
+                rotated_share is None and part.number(ROTATED, 1) < 1
+            ):
+                raise part.wrong(ROTATED, "at most 1" if rotated_share else "1 in this family")
+        rotated = int(head_dim * Config(settings).number(ROTATED, 1))
+        return AttentionSettings(head_dim**-0.5, make_rope(settings, rotated, context), window)
 
     return Spec(
         family=c.text("model_type"),
@@ -299,14 +311,14 @@ def _qwen_windows(c: Config) -> list[int | None]:
     # Qwen's configs name a window even when it is not in use.
     if c.flag("use_sliding_window", False):
         first = c.count("max_window_layers", 28, least=0)
-        return _windows(c, lambda layer: layer >= first)
-    windows = _windows(c, lambda layer: False)
+        return sliding_windows(c, lambda layer: layer >= first)
+    windows = sliding_windows(c, lambda layer: False)
     if any(windows):
         raise c.wrong("use_sliding_window", "true, since layer_types has sliding layers")
     return windows
 
 
-def _windows(c: Config, slides_by_default: Callable[[int], bool]) -> list[int | None]:
+def sliding_windows(c: Config, slides_by_default: Callable[[int], bool]) -> list[int | None]:
     layers, kinds = c.count("num_hidden_layers"), LAYER_KINDS
     window = None if "sliding_window" in c.nulls else c.count("sliding_window", 4096)
     types = c.values.get("layer_types", [kinds[slides_by_default(i)] for i in range(layers)])
@@ -321,7 +333,7 @@ def _activation(c: Config, key: str, default: str) -> Any:
     return ACTIVATIONS[name]
 
 
-def _divide(total: int, heads: int, what: str) -> int:
+def divide(total: int, heads: int, what: str) -> int:
     if total % heads:
         raise InputError(f"In the model's config, {heads} heads do not divide {what}, {total}.")
     return total // heads

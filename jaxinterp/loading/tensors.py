@@ -9,9 +9,9 @@ import json
 import math
 import mmap
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +24,8 @@ FLOATS: dict[str, Any] = {
     "F16": np.float16,
     "BF16": jnp.bfloat16,
 }
+FP8 = "F8_E4M3"  # which `fp8.Scaled` reads
+_READABLE = FLOATS | {FP8: jnp.float8_e4m3fn}
 SLAB = 2**18  # entries; small enough that a transposing copy stays in cache
 MAX_HEADER = 10**8  # bytes; the format's own limit
 
@@ -41,16 +43,23 @@ class Tensor:
         """Refuse a tensor of floats that does not lie wholly before the byte `end`."""
         if any(type(n) is not int or n < 0 for n in (self.offset, *self.shape, *self.strides)):
             raise damaged(self.path, f"{self.name} has an impossible shape or offset")
-        if self.kind in FLOATS and 0 not in self.shape:
+        if self.kind in _READABLE and 0 not in self.shape:
             last = sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
-            if self.offset + (last + 1) * np.dtype(FLOATS[self.kind]).itemsize > end:
+            if self.offset + (last + 1) * np.dtype(_READABLE[self.kind]).itemsize > end:
                 raise damaged(self.path, f"{self.name} is truncated")
+
+    def part(self, index: int, rows: range) -> Self:
+        """Take some rows of one matrix, out of a stack of matrices."""
+        first = index * self.strides[0] + rows.start * self.strides[1]
+        offset = self.offset + first * np.dtype(_READABLE[self.kind]).itemsize
+        shape = len(rows), *self.shape[2:]
+        return replace(self, offset=offset, shape=shape, strides=self.strides[1:])
 
     def read(self, select: Callable[[np.ndarray], np.ndarray], dtype: np.dtype) -> np.ndarray:
         """A copy of the view that `select` takes of this tensor. Refuses values not finite."""
         mapped, whole = self._map()
         view = select(whole)
-        result = _aligned(view.shape, dtype)
+        result = aligned(view.shape, dtype)
         outermost = int(np.argmax(view.strides))
         target = np.moveaxis(result, outermost, 0)
         for rows, slab in self._slabs(mapped, np.moveaxis(view, outermost, 0), dtype):
@@ -66,7 +75,7 @@ class Tensor:
         return hasher.hexdigest()
 
     def _map(self) -> tuple[mmap.mmap, np.ndarray]:
-        stored = np.dtype(FLOATS[self.kind])
+        stored = np.dtype(_READABLE[self.kind])
         with self.path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         strides = [step * stored.itemsize for step in self.strides]
@@ -120,7 +129,7 @@ def damaged(path: Path, cause: str) -> InputError:
     return InputError(f"{path} is damaged: {cause}. Delete it and get it again.")
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An empty array on a 64-byte boundary, which the CPU backend adopts without a copy."""
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)

@@ -1,8 +1,9 @@
 """Match a file's tensors to a spec by the family's table of names, in both directions."""
 
+import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,17 +14,19 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxinterp.errors import InputError
+from jaxinterp.loading import fp8
 from jaxinterp.loading.adapters import Adapter, Merged
-from jaxinterp.loading.families import FAMILIES, VISION
+from jaxinterp.loading.families import FAMILIES, VISION, Family
 from jaxinterp.loading.pickles import read_tensors
-from jaxinterp.loading.tensors import FLOATS, SLAB, Tensor
-from jaxinterp.nn.block import block_shapes
+from jaxinterp.loading.stored import Index, StoredWeight, entries
+from jaxinterp.loading.tensors import FLOATS, FP8, SLAB, Tensor, aligned
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.sharding import to_host
-from jaxinterp.nn.spec import LESS_ONE, Spec, outer_shapes
+from jaxinterp.nn.spec import Spec
 
 BUFFERS = re.compile(r".*\.((attn|attention)\.(bias|masked_bias)|inv_freq|embed_positions)")
-Index = tuple[slice, ...]
+# All of a layer's experts in one tensor, with its gate before its up projection.
+FUSED_EXPERTS = re.compile(r"(layers\.\d+\.)\w+\.experts\.(gate_up|down)_proj")
 
 
 @dataclass(frozen=True)
@@ -32,59 +35,7 @@ class Stored:
 
     paths: list[Path]
     adapter: Adapter | None
-
-
-@dataclass(frozen=True)
-class StoredWeight:
-    """Where one of our weights is stored."""
-
-    key: str  # without the family's prefix
-    shape: tuple[int, ...]  # as stored
-    transposed: bool = False
-    fused: tuple[int, int] | None = None  # (groups, part): the part'th third of each group is ours
-
-    def select(self, index: Index, stored: np.ndarray) -> np.ndarray:
-        return self._our_columns(stored.T if self.transposed else stored)[index]
-
-    def select_factors(
-        self, index: Index, left: np.ndarray, right: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Factors whose product is `select(index, left @ right)`."""
-        if self.transposed:
-            left, right = right.T, left.T
-        rows, columns = (*index, slice(None), slice(None))[:2]
-        return left[rows], self._our_columns(right)[:, columns]
-
-    def _our_columns(self, matrix: np.ndarray) -> np.ndarray:
-        if self.fused is None:
-            return matrix
-        groups, part = self.fused
-        lead = matrix.shape[:-1]
-        return matrix.reshape(*lead, groups, 3, -1)[..., part, :].reshape(*lead, -1)
-
-
-def entries(spec: Spec) -> Iterator[tuple[tuple[int | None, str], StoredWeight]]:
-    """Every weight, by layer (None outside the blocks) and name."""
-    family = FAMILIES[spec.family]
-
-    def split(name: str) -> tuple[str, str]:
-        if name.endswith("_bias"):
-            return name.removesuffix("_bias"), "bias"
-        return name.removesuffix(LESS_ONE), "weight"
-
-    for name, shape in outer_shapes(spec).items():
-        module, leaf = split(name)
-        yield (None, name), StoredWeight(f"{family.outer[module]}.{leaf}", shape)
-    in_blocks = ((i, *each) for i in range(spec.layers) for each in block_shapes(spec, i).items())
-    for layer, name, shape in in_blocks:
-        module, leaf = split(name)
-        fused = None
-        if family.fused != "none" and module in ("q", "k", "v"):
-            fused = spec.heads if family.fused == "head, part, dim" else 1, "qkv".index(module)
-            shape = (*shape[:-1], 3 * shape[-1])
-        stored = shape[::-1] if family.transposed else shape
-        key = f"{family.layers}.{layer}.{family.block[module]}.{leaf}"
-        yield (layer, name), StoredWeight(key, stored, family.transposed, fused)
+    fp8_block: fp8.Block | None = None
 
 
 class WeightFiles:
@@ -92,14 +43,24 @@ class WeightFiles:
 
     def __init__(self, spec: Spec, stored: Stored, origin: str) -> None:
         adapter = stored.adapter
-        self.entries = dict(entries(spec))
-        base = _base_tensors(spec if adapter is None else adapter.base, stored.paths, origin)
+        self.entries = entries(spec)
+        base = _base_tensors(spec if adapter is None else adapter.base, stored, origin)
         self.tensors = {**base} if adapter is None else adapter.apply(base)
         if adapter is not None:
             _check(spec, self.tensors, origin)
 
     def read(self, layer: int | None, name: str, index: Index, dtype: np.dtype) -> np.ndarray:
-        entry = self.entries[layer, name]
+        """Read part of a weight. That of a layer's experts is put together from each one's."""
+        places = self.entries[layer, name]
+        if places[0].expert is None:
+            return self._read(places[0], index, dtype)
+        places, first = places[index[0]], self._read(places[0], index[1:], dtype)
+        stack = aligned((len(places), *first.shape), dtype)
+        for matrix, entry in zip(stack, places, strict=True):
+            matrix[:] = self._read(entry, index[1:], dtype)
+        return stack
+
+    def _read(self, entry: StoredWeight, index: Index, dtype: np.dtype) -> np.ndarray:
         tensor = self.tensors[entry.key]
         if isinstance(tensor, Tensor):
             return tensor.read(partial(entry.select, index), dtype)
@@ -116,28 +77,30 @@ class WeightFiles:
 
         A merged weight is float32, since 16 bits would round much of an adapter's change away.
         """
-        tensor = self.tensors[self.entries[layer, name].key]
-        if isinstance(tensor, Merged) or tensor.kind == "F64":
-            return np.dtype(np.float32)
-        return np.dtype(FLOATS[tensor.kind])
+        tensors = (self.tensors[entry.key] for entry in self.entries[layer, name])
+        kinds = {"F32" if isinstance(tensor, Merged) else tensor.kind for tensor in tensors}
+        kind, *others = {"BF16" if each == FP8 else each for each in kinds}
+        return np.dtype(np.float32 if others or kind == "F64" else FLOATS[kind])
 
 
-def _base_tensors(spec: Spec, paths: list[Path], origin: str) -> dict[str, Tensor]:
+def _base_tensors(spec: Spec, stored: Stored, origin: str) -> dict[str, Tensor]:
     family = FAMILIES[spec.family]
     tensors: dict[str, Tensor] = {}
-    for path in paths:
+    for path in stored.paths:
         for tensor in read_tensors(path):
             key = family.key(tensor.name)
             if BUFFERS.fullmatch(key) or VISION.fullmatch(key):
                 continue
             if key in tensors:
                 raise InputError(f"{origin} holds the weight {tensor.name} twice. Keep one.")
-            if tensor.kind not in FLOATS:
+            if tensor.kind not in (*FLOATS, FP8):
                 raise InputError(
                     f"The weight {tensor.name} of {origin} is of type {tensor.kind}. Quantized "
-                    "weights are not supported: use the model's 16-bit or 32-bit version."
+                    "weights are not supported: use its FP8, 16-bit or 32-bit version."
                 )
             tensors[key] = tensor
+    tensors = fp8.with_scales(tensors, stored.fp8_block, origin)
+    tensors = _with_experts_apart(family, tensors, origin)
     embed, unembed = family.embedding_keys
     if spec.tied and unembed in tensors:
         head = tensors.pop(unembed)
@@ -150,9 +113,28 @@ def _base_tensors(spec: Spec, paths: list[Path], origin: str) -> dict[str, Tenso
     return tensors
 
 
+def _with_experts_apart(
+    family: Family, tensors: dict[str, Tensor], origin: str
+) -> dict[str, Tensor]:
+    """Split each tensor that holds all of a layer's experts, as if they were stored one by one."""
+    apart = dict(tensors)
+    for key, tensor in tensors.items():
+        match = FUSED_EXPERTS.fullmatch(key)
+        if match is None or not family.experts or len(tensor.shape) != 3:
+            continue
+        names, (experts, rows, _) = match[2].split("_"), apart.pop(key).shape
+        for expert, (number, name) in itertools.product(range(experts), enumerate(names)):
+            part = range(number * rows // len(names), (number + 1) * rows // len(names))
+            key_of_part = f"{match[1]}{family.experts[name].format(expert)}.weight"
+            if key_of_part in apart:
+                raise InputError(f"{origin} holds the weight {key_of_part} twice. Keep one.")
+            apart[key_of_part] = tensor.part(expert, part)
+    return apart
+
+
 def _check(spec: Spec, tensors: Mapping[str, Tensor | Merged], origin: str) -> None:
     family = FAMILIES[spec.family]
-    shapes = {entry.key: entry.shape for _, entry in entries(spec)}
+    shapes = {entry.key: entry.shape for places in entries(spec).values() for entry in places}
     fix = "Check that config.json and the weights come from the same model"
     if missing := [key for key in shapes if key not in tensors]:
         if missing == [family.embedding_keys[1]]:
@@ -175,7 +157,7 @@ class Outgoing:
     """One tensor of a checkpoint, while its values are still on the devices."""
 
     entry: StoredWeight
-    parts: list[jax.Array]  # one weight, or q, k and v
+    parts: list[jax.Array]  # one weight, or several that are stored side by side
     mesh: Mesh | None
 
     @property
@@ -188,23 +170,21 @@ class Outgoing:
 
     def gather(self) -> np.ndarray:
         """As it is stored. On several hosts, all of them must ask."""
-        parts = [to_host(self.mesh, part).astype(self.dtype, copy=False) for part in self.parts]
-        whole = parts[0]
-        if self.entry.fused is not None:
-            lead, groups = whole.shape[:-1], self.entry.fused[0]
-            grouped = [part.reshape(*lead, groups, -1) for part in parts]
-            whole = np.stack(grouped, -2).reshape(*lead, -1)
-        return np.ascontiguousarray(whole.T if self.entry.transposed else whole)
+        expert = self.entry.expert
+        held = self.parts if expert is None else [part[expert] for part in self.parts]
+        parts = [to_host(self.mesh, part).astype(self.dtype, copy=False) for part in held]
+        return self.entry.as_stored(parts)
 
 
 def outgoing(network: Network) -> dict[str, Outgoing]:
     """The weights under their Hugging Face names."""
     family = FAMILIES[network.spec.family]
     tensors: dict[str, Outgoing] = {}
-    for (layer, name), entry in entries(network.spec):  # q comes before k, and k before v
-        key = entry.key if name.startswith("unembed") else family.prefix + entry.key
+    for (layer, name), places in entries(network.spec).items():  # in the order of their columns
         weights = network.outer if layer is None else network.blocks[layer]
-        tensors.setdefault(key, Outgoing(entry, [], network.mesh)).parts.append(weights[name])
+        for entry in places:
+            key = entry.key if name.startswith("unembed") else family.prefix + entry.key
+            tensors.setdefault(key, Outgoing(entry, [], network.mesh)).parts.append(weights[name])
     return tensors
 
 

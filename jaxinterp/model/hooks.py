@@ -44,7 +44,7 @@ _SHORT = {
 _FINAL = {NORMALIZED: "ln_final.hook_normalized", "final_norm": "ln_final.hook_out"}
 # In a model that norms queries and keys, TransformerLens's `hook_q` comes before that norm.
 _NORMED = {"q": "q_normed", "k": "k_normed"}
-_LEFT_OUT_BY_DEFAULT = ("hook_result", "hook_in")
+_LEFT_OUT_BY_DEFAULT = ("hook_result", "hook_in", "hook_expert_out")
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,8 @@ def run_with_cache(
 ) -> tuple[np.ndarray, Cache]:
     """Logits [prompt, position, vocab], and the activations that `names_filter` picks.
 
-    That is a name, a list of names or a test of names. The default leaves out `hook_result` and
-    `hook_in`.
+    That is a name, a list of names or a test of names. The default leaves out `hook_result`,
+    `hook_in` and `hook_expert_out`.
     """
     spec = network.spec
     points = _points(spec, _by_default if names_filter is None else names_filter)

@@ -201,6 +201,11 @@ def _fitted(coding: Coding, spec: Spec) -> Coding:
             raise InputError(
                 f"Layer {coding.layer} has no {site!r}. The layers {layout.stages} do."
             )
+        if "expert" in layout.sizes_at(coding.layer):
+            raise InputError(
+                f"Layer {coding.layer} has experts, so its {site!r} is no single vector that a "
+                "dictionary could rebuild. Use a dictionary of 'mlp_in' or 'mlp_out'."
+            )
         size = math.prod(each or 0 for each in layout.sizes_at(coding.layer).values())
         if width != size:
             raise InputError(

@@ -13,19 +13,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from jaxinterp.nn.context import Context, Heads, Places, Stream
+from jaxinterp.nn.context import Context, Heads, Places, Stream, Streams
+from jaxinterp.nn.heads import HeadCounts, MixerOfHeads
 from jaxinterp.nn.linear import Linear
 from jaxinterp.nn.norm import Norm
-from jaxinterp.nn.products import capped, einsum, product, wide
+from jaxinterp.nn.products import capped, einsum, wide
 from jaxinterp.nn.rope import rotate, rotated_entries
 from jaxinterp.nn.site import Site, Tap
 from jaxinterp.nn.spec import Rope, Shapes, Spec, Weights, gain_name, with_biases
-from jaxinterp.nn.sublayer import Mixer
 
 SCORES_AT_ONCE = 2**20  # for each head of each prompt, so that memory is linear in length
 
 Scores = Float[Array, "prompt head slot key"]
-Streams = Float[Array, "node prompt slot embed"]
 
 
 @dataclass(frozen=True)
@@ -36,11 +35,14 @@ class AttentionSettings:
     rope: Rope | None = None
     window: int | None = None  # a query sees this many tokens, its own included
     cap: float | None = None  # a score s becomes cap * tanh(s / cap)
+    clip: float | None = None  # queries, keys and values are held between -clip and clip
+    gated: bool = False  # each head's output is multiplied by a sigmoid of the stream
 
     def shapes(self, spec: Spec) -> Shapes:
         """Heads are outermost in a matrix's axis."""
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         matrices: Shapes = {"q": (spec.width, queries), "k": (spec.width, keys)}
+        matrices |= {"z_gate": matrices["q"]} if self.gated else {}
         shapes = with_biases(spec, matrices | {"v": (spec.width, keys), "o": (queries, spec.width)})
         if spec.qk_norm != "none":
             for name, size in (("q_norm", queries), ("k_norm", keys)):
@@ -67,7 +69,9 @@ def queries_at_once(slots: int, keys: int) -> int:
 class Projection(nnx.Module):
     """Makes the queries, the keys or the values. Some families norm the first two."""
 
-    def __init__(self, spec: Spec, weights: Weights, name: str, heads: int) -> None:
+    def __init__(
+        self, spec: Spec, weights: Weights, name: str, heads: int, clip: float | None
+    ) -> None:
         def site(site_name: str) -> Site:
             if name == "q":
                 return Site.own_token(
@@ -81,7 +85,7 @@ class Projection(nnx.Module):
         self.norm = Norm(spec, weights, f"{name}_norm") if normed else None
         self.norm_spans_heads = normed and spec.qk_norm == "all_heads"
         self.site = site(name)
-        self.heads = heads
+        self.heads, self.clip = heads, clip
 
     def __call__(self, x: Stream, tap: Tap) -> Heads:
         return self._finish(self.linear(x, tap).reshape(*x.shape[:2], self.heads, -1), tap)
@@ -94,74 +98,51 @@ class Projection(nnx.Module):
                 return self(stream, Tap())[:, :, head]
 
             return jax.vmap(one_head, out_axes=2)(jnp.arange(self.heads), streams)
-        kernel = self.linear.kernel[...].reshape(streams.shape[-1], self.heads, -1)
-        y = product("hbse,ehd->bshd", streams, kernel)
-        if self.linear.bias is not None:
-            y = y + self.linear.bias[...].reshape(self.heads, -1)
-        return self._finish(y, Tap())
+        return self._finish(self.linear.by_head(streams), Tap())
 
     def _finish(self, y: Heads, tap: Tap) -> Heads:
         if self.norm is not None and self.unnormed is not None:
             y = self.unnormed(y, tap)
             normed = y.reshape(*y.shape[:2], -1) if self.norm_spans_heads else y
             y = self.norm(normed).reshape(y.shape)
-        return self.site(y, tap)
+        return self.site(y if self.clip is None else y.clip(-self.clip, self.clip), tap)
 
 
-class Attention(Mixer):
-    SENDERS = ("z", "head_out")
+class Attention(MixerOfHeads):
     RECEIVERS = ("q", "k", "v", "q_unnormed", "k_unnormed")
 
     def __init__(self, spec: Spec, settings: AttentionSettings, weights: Weights) -> None:
+        counts = HeadCounts(spec.heads, spec.kv_heads, spec.kv_heads, spec.heads)
+        super().__init__(counts, spec.head_dim, spec.width, weights)
         self.settings = nnx.static(settings)
-        self.q = Projection(spec, weights, "q", spec.heads)
-        self.k = Projection(spec, weights, "k", spec.kv_heads)
-        self.v = Projection(spec, weights, "v", spec.kv_heads)
+        self.q = Projection(spec, weights, "q", counts.q, settings.clip)
+        self.k = Projection(spec, weights, "k", counts.k, settings.clip)
+        self.v = Projection(spec, weights, "v", counts.v, settings.clip)
         self.scores = Site.own_token("scores", head=spec.heads, key_position=None)
         self.pattern = Site.own_token("pattern", head=spec.heads, key_position=None)
-        self.z = Site.own_token("z", head=spec.heads, head_dim=spec.head_dim)
-        self.head_out = Site.own_token("head_out", head=spec.heads, embed=spec.width)
-        self.o = Linear(weights, "o", reads="z")
+        self.gate = Linear(weights, "z_gate", reads="attn_in") if settings.gated else None
 
     def past_of(self, x: Stream, context: Context) -> KeysValues:
         k, v = self.k(x, context.tap), self.v(x, context.tap)
         return self._prepared(k, v, context.view.slots)
 
     def __call__(self, x: Stream, own_past: KeysValues, context: Context) -> Stream:
-        tap = context.tap
-        z = self.z(self._attend(self.q(x, tap), own_past, context), tap)
-        merged = self.merge(z, tap)
-        if tap.wants(self.head_out.name):
-            return self.head_out(self.head_outputs(z), tap).sum(2) + self.o.offset
-        return merged
-
-    def merge(self, z: Heads, tap: Tap) -> Stream:
-        return self.o(z.reshape(*z.shape[:2], -1), tap)
-
-    def head_outputs(self, z: Heads) -> Float[Array, "prompt slot head embed"]:
-        return product("bshd,hde->bshe", z, self.o.kernel[...].reshape(*z.shape[2:], -1))
-
-    @property
-    def inputs(self) -> int:
-        """How many queries, keys and values it has."""
-        return self.q.heads + self.k.heads + self.v.heads
+        z = self._attend(self.q(x, context.tap), own_past, context)
+        if self.gate is not None:
+            z = z * jax.nn.sigmoid(self.gate(x, context.tap)).reshape(z.shape)
+        return self.output(z, context.tap)
 
     def separately(self, streams: Streams, context: Context) -> Heads:
-        """`z`, from one stream for each query, then each key, then each value."""
-        for_q, for_k, for_v = jnp.split(streams, [self.q.heads, self.q.heads + self.k.heads])
+        """A query's stream also feeds its head's gate."""
+        for_q, for_k, for_v = self.split_streams(streams)
         k, v = self.k.separately(for_k), self.v.separately(for_v)
         slot_past = self._prepared(k, v, context.view.slots)
-        return self._attend(self.q.separately(for_q), slot_past, context)
+        z = self._attend(self.q.separately(for_q), slot_past, context)
+        return z if self.gate is None else z * jax.nn.sigmoid(self.gate.by_head(for_q))
 
     @property
     def summary(self) -> str:
-        return "attention"
-
-    def resume_points(self, site: str) -> tuple[str, ...]:
-        return ("z",) if site in self.SENDERS else ()
-
-    def flops(self, known: Collection[str]) -> int:
-        return self.o.flops if "z" in known else super().flops(known)
+        return "attention" if self.gate is None else "gated attention"
 
     @property
     def past_flops(self) -> int:
@@ -175,10 +156,6 @@ class Attention(Mixer):
     def pair_flops(self) -> int:
         """The two products, and the softmax, which takes as long as 64 more entries would."""
         return 4 * (self.o.kernel.shape[0] + 64 * self.q.heads)
-
-    def temporaries(self, tapped: Collection[str]) -> int:
-        z, width = self.o.kernel.shape
-        return 6 * z + (2 * self.q.heads * width if "head_out" in tapped else 0)
 
     def pair_bytes(self, slots: int, keys: int, tapped: Collection[str]) -> int:
         """Three arrays of float32 scores: raw, masked and after the softmax."""
@@ -199,9 +176,10 @@ class Attention(Mixer):
         """The unrotated part of the keys' bias, which adds the same to all of a query's scores.
 
         The softmax ignores it, but in small Pythias it adds 1e5 and would cost most of the digits.
-        A cap does not ignore it.
+        A cap or a norm does not ignore it.
         """
-        if self.k.linear.bias is None or self.settings.cap is not None:
+        is_bent = self.settings.cap is not None or self.k.norm is not None
+        if self.k.linear.bias is None or is_bent:
             return None
         bias = self.k.linear.bias[...].reshape(self.k.heads, -1)
         rotated = rotated_entries(self.settings.rope)
@@ -220,7 +198,7 @@ class Attention(Mixer):
 
         if tap.wants(self.scores.name) or tap.wants(self.pattern.name):
             return attend(q, view.slots)
-        return _in_blocks(attend, q, view.slots, queries_at_once(q.shape[1], len(view.keys.run)))
+        return in_blocks(attend, q, view.slots, queries_at_once(q.shape[1], len(view.keys.run)))
 
     def _pattern(
         self,
@@ -274,7 +252,7 @@ def _weighted_values(pattern: Scores, sources: list[KeysValues]) -> Heads:
     return z.reshape(prompts, heads, slots, -1).swapaxes(1, 2)
 
 
-def _in_blocks(
+def in_blocks(
     attend: Callable[[Heads, Places], Heads], q: Heads, places: Places, size: int
 ) -> Heads:
     """`attend`, on `size` queries at a time. The last block repeats the last query."""

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxinterp.nn.attention import Attention, Streams
-from jaxinterp.nn.context import PAST_POINT, Context, Heads, Stream
+from jaxinterp.nn.context import PAST_POINT, Context, Heads, Stream, Streams
 from jaxinterp.nn.dictionary import ATTN_UNNORMED, MLP_NORMALIZED, MLP_UNNORMED, Coder, WithCoders
+from jaxinterp.nn.heads import MixerOfHeads
 from jaxinterp.nn.mlp import MLP, DenseSettings
 from jaxinterp.nn.norm import NoNorm, Norm, norms_around
 from jaxinterp.nn.products import product
@@ -90,7 +90,7 @@ class Block(nnx.Module):
 
 
 class BlockParts:
-    """A block of attention and a dense MLP, taken apart by head and by neuron.
+    """A block taken apart by head and, if its MLP is dense, by neuron.
 
     Edge circuits, direct logit attribution and the lens use it, and so need not know the wiring.
     """
@@ -99,8 +99,8 @@ class BlockParts:
         self.block = block
 
     @property
-    def attention(self) -> Attention:
-        assert isinstance(self.block.mixer, Attention)
+    def mixer(self) -> MixerOfHeads:
+        assert isinstance(self.block.mixer, MixerOfHeads)
         return self.block.mixer
 
     @property
@@ -115,11 +115,11 @@ class BlockParts:
 
     def heads_reading(self, streams: Streams, context: Context) -> Heads:
         """Compute `z`, when each query, then each key, then each value reads its own stream."""
-        return self.attention.separately(self.block.before_mixer(streams), context)
+        return self.mixer.separately(self.block.before_mixer(streams), context)
 
     def heads_sum(self, z: Heads) -> Stream:
         """Sum the heads' outputs, before any `heads_norm`."""
-        return self.attention.merge(z, Tap())
+        return self.mixer.merge(z, Tap())
 
     def outputs(
         self, x: Stream, z: Heads, revise: Callable[[Stream], Stream] = lambda stream: stream
@@ -136,7 +136,7 @@ class BlockParts:
         self, z: Heads, reader: Stream
     ) -> tuple[Float[Array, "prompt slot head"], Float[Array, "prompt slot"]]:
         """Split `attn_out . reader` among the heads, and give what is left for the biases."""
-        o = self.attention.o
+        o = self.mixer.o
         reader, biases = self.block.after_mixer.read_back(self.heads_sum(z), reader)
         by_head = (z * o.transposed(reader).reshape(z.shape)).sum(-1)
         return by_head, biases + (reader * o.offset).sum(-1)
@@ -158,7 +158,7 @@ class BlockParts:
         assert coder is not None
         vectors, writes = coder.vectors(features), coder.coding.writes
         if writes in ("z", "mlp_post"):
-            matrix = self.attention.o if writes == "z" else self.mlp.down
+            matrix = self.mixer.o if writes == "z" else self.mlp.down
             vectors = product("ni,io->no", vectors, matrix.kernel[...])
         if writes in ("z", ATTN_UNNORMED):
             return self.block.after_mixer.direction(vectors)

@@ -13,6 +13,7 @@ from jaxinterp.nn.site import Tap
 AnyArray = Array | np.ndarray
 
 Stream = Float[Array, "prompt slot embed"]
+Streams = Float[Array, "node prompt slot embed"]  # one for each head or other part that reads one
 Heads = Float[Array, "prompt slot head head_dim"]
 
 PAST = -2  # the run of a key that an earlier pass computed

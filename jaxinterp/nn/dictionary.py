@@ -50,7 +50,7 @@ class Coder(nnx.Module):
         self.encoder = nnx.Param(weights[coding.key("encoder")])
         self.encoder_bias = nnx.Param(weights[coding.key("encoder_bias")])
         self.threshold = parameter(weights, coding.key("threshold"))
-        self.features = Site(coding.name, feature=coding.size)
+        self.features = Site.sparse(coding.name, feature=coding.size)
         self.features.is_before_mixing = coding.reads in _BEFORE_ATTENTION
         self.features.is_read_by_later_tokens = coding.writes in _BEFORE_ATTENTION
         self.decoder = nnx.Param(weights[coding.key("decoder")])
@@ -155,6 +155,9 @@ class WithCoders(Tap):
     def wants(self, point: str) -> bool:
         touched = (point in (coder.coding.reads, coder.coding.writes) for coder in self.coders)
         return self.tap.wants(point) or any(touched)
+
+    def edits(self, point: str) -> bool:
+        return self.tap.edits(point) or any(point == coder.coding.writes for coder in self.coders)
 
     def unedited(self, point: str) -> Array | None:
         return self.tap.unedited(point)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
+from jaxinterp.nn.context import Heads, Streams
 from jaxinterp.nn.products import computed_once, one_pass, product
 from jaxinterp.nn.rank_one import RankOne
 from jaxinterp.nn.site import Tap
@@ -56,6 +57,12 @@ class Linear(nnx.Module):
         """In the difference form, where `x` is nearer to 0 than to the unedited input."""
         unedited_x = self._unedited_input(tap)
         return None if unedited_x is None else _share(x, unedited_x) < 0.5
+
+    def by_head(self, streams: Streams) -> Heads:
+        """Compute each head's part of the product from a stream of its own."""
+        kernel = self.kernel[...].reshape(streams.shape[-1], len(streams), -1)
+        y = product("hbse,ehd->bshd", streams, kernel)
+        return y if self.bias is None else y + self.bias[...].reshape(len(streams), -1)
 
     def of_rank_one(self, x: RankOne) -> Array:
         return x.through(self._times) + self.offset

@@ -14,12 +14,24 @@ from jaxinterp.nn.site import Site, Tap
 from jaxinterp.nn.spec import Shapes, Spec, Weights, with_biases
 from jaxinterp.nn.sublayer import FeedForward
 
+Neurons = Float[Array, "*batch neuron"]
+
 ACTIVATIONS: dict[str, Activation] = {
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
     "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
+
+
+def activated(activation: str, pre: Neurons, by_relevance: bool) -> Neurons:
+    function = ACTIVATIONS[activation]
+    return through_origin(function, pre) if by_relevance else function(pre)
+
+
+def gated(activation: str, pre: Neurons, up: Neurons, by_relevance: bool) -> Neurons:
+    post = activated(activation, pre, by_relevance) * up
+    return half_to_each(post) if by_relevance else post
 
 
 @dataclass(frozen=True)
@@ -48,18 +60,14 @@ class MLP(FeedForward):
 
     def __call__(self, x: Stream, tap: Tap) -> Stream:
         if self.gate is None:
-            post = self._activated(self.mlp_pre(self.up(x, tap), tap))
+            post = activated(self.activation, self.mlp_pre(self.up(x, tap), tap), self.by_relevance)
         else:
-            post = self._activated(self.mlp_pre(self.gate(x, tap), tap)) * self.up(x, tap)
-            post = half_to_each(post) if self.by_relevance else post
+            pre = self.mlp_pre(self.gate(x, tap), tap)
+            post = gated(self.activation, pre, self.up(x, tap), self.by_relevance)
         # Unless they are edited, the neurons vanish only where the input does, and it is narrower.
         is_edited = tap.wants(self.mlp_pre.name) or tap.wants(self.mlp_post.name)
         vanishes = None if is_edited else self.up.vanishes(x, tap)
         return self.down(self.mlp_post(post, tap), tap, vanishes)
-
-    def _activated(self, pre: Float[Array, "prompt slot neuron"]) -> Array:
-        activation = ACTIVATIONS[self.activation]
-        return through_origin(activation, pre) if self.by_relevance else activation(pre)
 
     @property
     def summary(self) -> str:

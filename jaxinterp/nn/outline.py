@@ -16,9 +16,9 @@ from jaxtyping import Float
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.interventions import sites
 from jaxinterp.nn import shortcuts
-from jaxinterp.nn.attention import Attention
 from jaxinterp.nn.block import Block, block_settings, block_shapes
 from jaxinterp.nn.ends import Embedding, FinalNorm
+from jaxinterp.nn.heads import MixerOfHeads
 from jaxinterp.nn.layout import SiteLayout
 from jaxinterp.nn.mlp import MLP
 from jaxinterp.nn.site import Site, sites_in
@@ -45,6 +45,9 @@ class Outline:
         }
         self.output_site = by_stage[spec.layers][0].name  # what the unembedding reads
         self.dictionary_sites = {each.name for each in spec.dictionaries}
+        self.sparse_sites = {
+            site.name for each in by_stage.values() for site in each if site.is_sparse
+        }
         # The planner asks these many times over, and walking a Flax module is slow.
         self.entries = functools.cache(self._entries)
         self._temporaries = functools.cache(self._temporaries_of)
@@ -69,7 +72,7 @@ class Outline:
             )
         for layer, block in enumerate(self.blocks):
             for needed, sublayer, kind in (
-                (heads, block.mixer, Attention),
+                (heads, block.mixer, MixerOfHeads),
                 (neurons, block.mlp, MLP),
             ):
                 if needed and not isinstance(sublayer, kind):
@@ -87,6 +90,15 @@ class Outline:
     def layer_flops(self) -> Float[np.ndarray, " layer"]:
         """One token's matrix FLOPs in each block."""
         return np.array(self.by_layer(shortcuts.token_flops), float)
+
+    @functools.cached_property
+    def weights_per_used(self) -> float:
+        """How many weights the blocks hold for each that one token uses."""
+        return 1 + sum(block.mlp.unused_flops for block in self.blocks) / self.layer_flops.sum()
+
+    @property
+    def is_continuous(self) -> bool:
+        return all(block.mlp.IS_CONTINUOUS for block in self.distinct_blocks)
 
     @functools.cached_property
     def pair_flops(self) -> int:

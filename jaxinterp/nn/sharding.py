@@ -14,18 +14,20 @@ from jaxinterp.nn.spec import Spec, Weights
 
 AXES = ("data", "model")
 
-# weight: (the axis that is split over "model", the field of Spec that counts its units)
+# For each matrix: the axis that is split over "model", and the site and axis that count its units.
+# Every device holds a part of each expert, so that its load does not depend on the routing.
 _SPLITS = {
-    "q": (1, "heads"),
-    "k": (1, "kv_heads"),
-    "v": (1, "kv_heads"),
-    "o": (0, "heads"),
-    "gate": (1, "neurons"),
-    "up": (1, "neurons"),
-    "down": (0, "neurons"),
+    "q": (-1, "q", "head"),
+    "k": (-1, "k", "head"),
+    "v": (-1, "v", "head"),
+    "z_gate": (-1, "z", "head"),
+    "o": (-2, "z", "head"),
+    "gate": (-1, "mlp_post", "neuron"),
+    "up": (-1, "mlp_post", "neuron"),
+    "down": (-2, "mlp_post", "neuron"),
     # Along the width, since the vocabulary is read in blocks that would each lie on one device.
-    "embed": (1, "width"),
-    "unembed": (1, "width"),
+    "embed": (-1, "embed", "embed"),
+    "unembed": (-1, "embed", "embed"),
 }
 
 
@@ -54,25 +56,30 @@ def make_mesh(sizes: Mapping[str, int] | Mesh | None) -> Mesh | None:
     return Mesh(np.array(jax.devices()[:needed]).reshape(shape), AXES)
 
 
-def weight_sharding(mesh: Mesh | None, spec: Spec, name: str) -> NamedSharding | None:
-    """Matrices go over "model". One whose units do not divide is copied whole."""
+def weight_sharding(
+    mesh: Mesh | None, spec: Spec, name: str, layer: int | None = None
+) -> NamedSharding | None:
+    """Lay a matrix over "model". Any other weight, or one whose units do not divide, is copied."""
     if mesh is None:
         return None
-    axis, units = _SPLITS.get(name, (0, None))
-    if units is None or getattr(spec, units) % mesh.shape["model"]:
-        return NamedSharding(mesh, PartitionSpec())
-    return NamedSharding(mesh, PartitionSpec(*[None] * axis, "model"))
+    if name in _SPLITS:
+        axis, site, units = _SPLITS[name]
+        sizes = outline(spec).sites[site].sizes_at(-1 if layer is None else layer)
+        if (sizes[units] or 0) % mesh.shape["model"] == 0:
+            leading = 2 + ("expert" in sizes) + axis
+            return NamedSharding(mesh, PartitionSpec(*[None] * leading, "model"))
+    return NamedSharding(mesh, PartitionSpec())
 
 
 def reshard(network: Network, mesh: Mesh | None) -> Network:
-    def place(weights: Weights) -> Weights:
+    def place(layer: int | None, weights: Weights) -> Weights:
         return {
-            name: jax.device_put(weight, weight_sharding(mesh, network.spec, name))
+            name: jax.device_put(weight, weight_sharding(mesh, network.spec, name, layer))
             for name, weight in weights.items()
         }
 
-    outer, blocks = place(network.outer), tuple(map(place, network.blocks))
-    return replace(network, outer=outer, blocks=blocks, mesh=mesh)
+    blocks = tuple(place(layer, weights) for layer, weights in enumerate(network.blocks))
+    return replace(network, outer=place(None, network.outer), blocks=blocks, mesh=mesh)
 
 
 def on_mesh(network: Network, sizes: Mapping[str, int] | Mesh | None) -> Network:

@@ -61,8 +61,9 @@ def held_points(block: Block, senders: Collection[str], through_mlps: bool) -> t
     sublayers = {"attn_out": block.mixer} | ({} if through_mlps else {"mlp_out": block.mlp})
     held: list[str] = []
     for output, sublayer in sublayers.items():
-        first = next((site for site in sublayer.SENDERS if site in senders), None)
-        held += [output] if first is None else sublayer.resume_points(first)
+        has = {site.name for site in sites_in(sublayer)}
+        first = next((site for site in sublayer.SENDERS if site in senders and site in has), None)
+        held += [output] if first is None else sublayer.held_points(first)
     return tuple(held)
 
 

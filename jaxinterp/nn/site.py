@@ -65,9 +65,10 @@ class Site(nnx.Module):
         sites.check_declared(name, layer, sizes)
         self.name, self.layer = name, None if layer is None else int(layer)
         self.sizes: AxisSizes = tuple((axis, size and int(size)) for axis, size in sizes.items())
-        # What a sweep may skip depends on these two. The defaults let it skip nothing.
+        # What a sweep may skip depends on these. The defaults let it skip nothing.
         self.is_before_mixing = False  # whether no other token has reached it within its stage
         self.is_read_by_later_tokens = True  # within its stage
+        self.is_sparse = False  # whether most of it is 0, so that many cells will change nothing
 
     @classmethod
     def before_mixer(cls, name: str, **sizes: int | None) -> Self:
@@ -81,6 +82,13 @@ class Site(nnx.Module):
         """Declare a site of a block whose value reaches only its own token there."""
         site = cls(name, **sizes)
         site.is_before_mixing, site.is_read_by_later_tokens = is_before_mixing, False
+        return site
+
+    @classmethod
+    def sparse(cls, name: str, **sizes: int | None) -> Self:
+        """Declare a site that reaches only its own token, and is 0 for most of its units."""
+        site = cls.own_token(name, **sizes)
+        site.is_sparse = True
         return site
 
     @property

@@ -93,10 +93,10 @@ class Spec:
     vocab: int
     context: int
     width: int
-    heads: int
+    heads: int  # this and the next two are of the layers with attention
     kv_heads: int
     head_dim: int
-    neurons: int
+    neurons: int  # of a dense MLP, or of each expert if there is no dense one
     # One per layer. A spec is looked up very often, and these take long to hash.
     mixers: tuple[SublayerSettings, ...] = field(hash=False)
     activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
@@ -112,7 +112,7 @@ class Spec:
         "sequential"
     )
     qk_norm: Literal["none", "per_head", "all_heads"] = "none"
-    biases: frozenset[str] = frozenset()  # of q, k, v, o, gate, up, down and unembed
+    biases: frozenset[str] = frozenset()  # of q, k, v, z_gate, o, gate, up, down and unembed
     learned_positions: bool = False
     tied: bool = False
     gains_less_one: bool = False  # each norm multiplies by 1 + its weight

@@ -104,6 +104,18 @@ class Region:
             raise InputError(f"{self.selection!r} selects nothing. Check its indices and masks.")
         return self
 
+    def require_layers_for_attention(self) -> None:
+        """Refuse an edit of attention "in all layers", if other layers go on reading the token."""
+        for site in self.sites:
+            having = self.layout(site).stages
+            is_partial = self.layout(site).has_keys and len(having) < self.spec.layers
+            if is_partial and self.spec.wrapped is None and not _names_layers(self.selection):
+                raise InputError(
+                    f"Only the layers {having} have {site!r}. The others read earlier tokens "
+                    "without attention, so this edit cannot cut a token off. To edit the attention "
+                    f"that there is, give layer={having}."
+                )
+
     def take(self, rows: Int[np.ndarray, " prompt"]) -> "Region":
         """The same region, with masks for those prompts only."""
         part = copy.copy(self)
@@ -295,6 +307,16 @@ class Region:
 
     def _selected_rows(self, array: np.ndarray) -> np.ndarray:
         return array[self._rows] if len(array) > 1 else array
+
+
+def _names_layers(node: Selection) -> bool:
+    """Whether all that a selection holds of attention lies in layers that it names."""
+    if isinstance(node, At):
+        axes = {*node.indices, *getattr(node.mask, "named_shape", ())}
+        return "layer" in axes or node.site not in ("scores", "pattern")
+    if isinstance(node, Union | Intersection):
+        return (all if isinstance(node, Union) else any)(map(_names_layers, node.parts))
+    return not {"scores", "pattern"} & set(node.sites)
 
 
 def _any_entry(mask: Mask) -> Bool[np.ndarray, "#prompt group"]:

@@ -49,9 +49,11 @@ CLASSES = (
     Coverage(
         "AttentionSettings",
         "scale rope window",
-        {"cap": None},
+        {"cap": None, "clip": None, "gated": False},
         hashed_as={"AttentionSettings": "Attention"},
     ),
+    Coverage("DeltaSettings", "key_heads key_dim heads head_dim taps"),
+    Coverage("ExpertSettings", "experts chosen neurons renormalizes shared_neurons"),
     Coverage("UserModule", "graph sites", ignored="structure shapes random_state"),
     Coverage("Rope", "frequencies gain interleaved"),
     Coverage(
@@ -189,6 +191,7 @@ _FIRST_PRIVATE_HOMES = {
     "Given": "jaxinterp.edits",
     **dict.fromkeys(("At", "Union", "Intersection", "Complement"), "jaxinterp.selections"),
     **dict.fromkeys(("Spec", "Attention", "Rope"), "jaxinterp.models.spec"),
+    **dict.fromkeys(("DeltaSettings", "ExpertSettings", "DenseSettings"), "jaxinterp.nn"),
     **dict.fromkeys(("Cache", "HookPoint"), "jaxinterp.hooks"),
 }
 

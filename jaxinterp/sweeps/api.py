@@ -33,6 +33,7 @@ from jaxinterp.sweeps.problem import (
     make_problems,
     report_not_finite,
 )
+from jaxinterp.sweeps.savings import may_be_idle
 from jaxinterp.sweeps.schedule import run_cells
 from jaxinterp.sweeps.tiles import TileRunner
 from jaxinterp.sweeps.whole import WholePassRunner
@@ -195,7 +196,7 @@ def _report_noise(problem: Problem, results: Progress, noise: float) -> None:
     if problem.network.mixed:
         return  # its noise is mostly that of the largest cells, and says little of the small ones
     computed = problem.cells.live & results.done
-    if problem.network.spec.dictionaries:  # an idle entry holds the baseline, in a store too
+    if may_be_idle(problem):  # an idle entry holds the baseline, in a store too
         computed &= results.values != results.baseline
     with np.errstate(invalid="ignore"):
         effects = np.abs(results.values - results.baseline, dtype=float)

@@ -1,6 +1,7 @@
-"""Find the cells that leave a dictionary's features as they are, such as zeroing one that is off.
+"""Find the cells that leave a sparse site as it is, such as zeroing an expert that was not chosen.
 
-Which those are depends on the prompts, so they are found from each chunk's unedited run.
+The same goes for a dictionary's feature that is off. Which cells those are depends on the prompts,
+so they are found from each chunk's unedited run.
 """
 
 import jax
@@ -18,10 +19,10 @@ from jaxinterp.sweeps.joint import CellPlaces, joint_ops
 
 
 def changing_cells(base: BaseRun) -> Bool[np.ndarray, "cell prompt"]:
-    """Where a cell's edit gives any feature another value than it has in the unedited run.
+    """Flag where a cell's edit gives the site another value than it has in the unedited run.
 
-    A cell that edits several layers is judged by that run in all of them: if the first of its
-    edits changes nothing, the next sees the unedited features.
+    A cell that edits several layers is judged by that run in all of them: if the first of its edits
+    changes nothing, the next sees the unedited values.
     """
     cells, slots = base.cells, base.slots([base.start])
     view, valid = slots.view(base.batch), base.batch.valid[:, slots.columns]

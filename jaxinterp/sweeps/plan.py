@@ -48,8 +48,9 @@ class Planner:
         self.idle = np.flatnonzero(~problem.cells.live.any(1))  # the cells that change nothing
         self.control_entry = int(problem.cells.entry.min(initial=problem.network.spec.layers))
         stages = runner.resumes_from({self.control_entry, *problem.cells.entry[todo].tolist()})
-        known = outline(problem.network.spec).by_layer(runner.known_points)
-        self.keep = WhatToKeep(stages, known, difference_form=problem.network.mixed)
+        declared = outline(problem.network.spec)
+        known = declared.by_layer(runner.known_points)
+        self.keep = WhatToKeep(stages, known, problem.network.mixed and declared.is_continuous)
         if self._least_bytes() > job.budget:
             # Mixed tiles then take several passes a matrix, as its single passes do.
             self.keep = replace(self.keep, difference_form=False)
@@ -155,7 +156,8 @@ class Planner:
         spec = self.problem.network.spec
         layer_flops = outline(spec).layer_flops.mean()
         # Dispatching a stage costs as much as a few MFLOP.
-        overhead = devices.current().weight_read_tokens + 2e7 / layer_flops
+        reading = devices.current().weight_read_tokens * outline(spec).weights_per_used
+        overhead = reading + 2e7 / layer_flops
         attention = slots * outline(spec).pair_flops / layer_flops
         per_stage = rows * slots * (1 + attention) + overhead
         rerun = 0 if self.keep.difference_form else RERUN_TILES / len(counts)

@@ -97,10 +97,10 @@ def known_points(problem: Problem, block: Block) -> tuple[str, ...]:
 
 
 def may_be_idle(problem: Problem) -> bool:
-    """Whether the cells edit only features, in a way that can leave one that is off as it is."""
+    """Whether the cells edit only features or experts, in a way that can leave a 0 as it is."""
     if problem.has_function or problem.edit.edit.kind in ("add", "noise"):
         return False
-    return outline(problem.network.spec).dictionary_sites >= set(problem.edit.sites)
+    return outline(problem.network.spec).sparse_sites >= set(problem.edit.sites)
 
 
 def edits_one_neuron(problem: Problem) -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 HERE = Path(__file__).parent
 TOKENS = np.random.default_rng(0).integers(0, 101, (2, 16))
@@ -64,6 +64,23 @@ VISION = {
     "patch_size": 2,
     "vision_use_head": False,
 }
+# Layers 0 and 2 are delta layers, whose heads outnumber those of attention and their own keys'.
+HYBRID = LLAMA | {
+    "model_type": "qwen3_5_text",
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_num_value_heads": 6,
+    "linear_value_head_dim": 4,
+}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+HYBRID_MIXTURE = HYBRID | EXPERTS | {"model_type": "qwen3_5_moe_text"}
+HYBRID_MIXTURE |= {"shared_expert_intermediate_size": 12}
+SMALL_EXPERTS = LLAMA | {"intermediate_size": 8, "num_experts_per_tok": 2}
+QWEN_VISION = {"depth": 1, "hidden_size": 4, "intermediate_size": 4, "num_heads": 1}
+QWEN_VISION |= {"patch_size": 2, "out_hidden_size": 32, "num_position_embeddings": 4}
 CONFIGS = {
     "llama": LLAMA,
     "qwen2": QWEN2,
@@ -76,6 +93,29 @@ CONFIGS = {
     "mistral": MISTRAL,
     "gemma2": GEMMA2,
     "gemma3_text": GEMMA3,
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID_MIXTURE,
+    "qwen3_moe": QWEN3
+    | EXPERTS
+    | {"model_type": "qwen3_moe", "norm_topk_prob": True, "mlp_only_layers": [1]},
+    "olmoe": SMALL_EXPERTS
+    | {"model_type": "olmoe", "num_experts": 6, "clip_qkv": 1.5, "pad_token_id": None},
+    "mixtral": SMALL_EXPERTS | {"model_type": "mixtral", "num_local_experts": 6},
+    "qwen3_5_moe-multimodal": {
+        "model_type": "qwen3_5_moe",
+        "torch_dtype": "float16",
+        "text_config": {
+            **{key: value for key, value in HYBRID_MIXTURE.items() if key != "layer_types"},
+            "full_attention_interval": 3,
+            "linear_conv_kernel_dim": 2,
+            "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5},
+        },
+        "vision_config": QWEN_VISION,
+    },
+    "qwen3_moe-sparse-step": QWEN3
+    | EXPERTS
+    | {"model_type": "qwen3_moe", "decoder_sparse_step": 2}
+    | {"use_sliding_window": True, "sliding_window": 4},
     "mistral-no-window": MISTRAL | {"sliding_window": None, "head_dim": 6},
     # As in the published configs, what has its default is left out.
     "gemma3-multimodal": {
@@ -130,8 +170,12 @@ def randomize(model, name):
     for key, weight in model.named_parameters():
         noise = rng.standard_normal(weight.shape)
         if weight.ndim == 1:
-            # Gemma stores each gain less 1.
-            value = 0.2 * noise + (key.endswith("weight") and not name.startswith("gemma"))
+            # Gemma and Qwen3.5 store gains less 1.
+            is_less_one = name.startswith(("gemma", "qwen3_5")) and "linear_attn" not in key
+            value = 0.2 * noise + (key.endswith("weight") and not is_less_one)
+            value = noise - 2 if key.endswith("A_log") else value  # some heads forget slowly
+        elif "conv1d" in key:
+            value = 0.6 * noise
         else:
             value = noise * (0.5 if any(s in key for s in ("embed_t", "embed_in", "wte")) else 0.18)
         if name.endswith("huge-scores") and key.endswith("query_key_value.weight"):
@@ -146,7 +190,8 @@ def write(name, config):
     folder.mkdir(parents=True)
     text = json.dumps(config, indent=1) + "\n"
     (folder / "config.json").write_text(text)
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    whole = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+    model = whole.from_config(AutoConfig.from_pretrained(folder))
     randomize(model, name)
     model.save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
@@ -154,8 +199,8 @@ def write(name, config):
     (folder / "config.json").write_text(text)
 
     # In float64, so that a test's tolerance is spent on our rounding and not on the reference's.
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float64, attn_implementation="eager"
+    model = whole.from_pretrained(
+        folder, dtype=torch.float64, attn_implementation="eager", experts_implementation="eager"
     )
     streams = []
     text_model = getattr(model.base_model, "language_model", model.base_model)
