@@ -172,7 +172,9 @@ class Plain:
         scores = hook("scores", capped(np.einsum("qhd,khd->qhk", q, k) * how.scale, how.cap) * seen)
         pattern = hook("pattern", softmax(np.where(seen, scores, -np.inf))) * seen
         z = np.einsum("qhk,khd->qhd", pattern, v)
-        return summed_heads(w, z * expit(x @ w["z_gate"]).reshape(z.shape) if how.gated else z, hook)
+        return summed_heads(
+            w, z * expit(x @ w["z_gate"]).reshape(z.shape) if how.gated else z, hook
+        )
 
 
 def summed_heads(w, z, hook):

@@ -263,4 +263,4 @@ def in_blocks(
     blocks = jnp.minimum(jnp.arange(count * size), slots - 1).reshape(count, size)
     # Without the checkpoint, a backward pass would keep every block's scores.
     z = jax.lax.map(jax.checkpoint(lambda some: attend(q[:, some], places.take(some))), blocks)
-    return z.swapaxes(0, 1).reshape(len(q), count * size, *q.shape[2:])[:, :slots]
+    return z.swapaxes(0, 1).reshape(len(q), count * size, *z.shape[3:])[:, :slots]
