@@ -16,9 +16,19 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from worker import Job, Row, peak_memory, reset_peak_memory, timed, warm_up_once
-from workloads import GPT2, PYTHIA, WORKLOADS, Workload, generation, workload
+from workloads import (
+    CONFIGS,
+    GPT2,
+    PYTHIA,
+    RANDOM_MODELS,
+    WORKLOADS,
+    Workload,
+    generation,
+    workload,
+)
 
 import jaxinterp as ji
+from jaxinterp.loading.families import make_spec
 from jaxinterp.loading.networks import card_spec, random_network
 from jaxinterp.nn.block import block_shapes
 from jaxinterp.nn.spec import Spec
@@ -27,16 +37,20 @@ from jaxinterp.sweeps import api, ledger
 
 @functools.cache
 def load(name: str, random_weights: bool) -> ji.Model:
+    if name in CONFIGS:
+        model = ji.Model(random_network(make_spec(CONFIGS[name])), config=CONFIGS[name])
+        model.save(RANDOM_MODELS / name)
+        return model
     return ji.Model(random_network(card_spec(name))) if random_weights else ji.load(name)
 
 
 def sweep(model: ji.Model, work: Workload, run: Any = None, **options: Any) -> xr.DataArray:
-    last = {"position": -1} if work.axis == "neuron" else {}
+    last = {"position": -1} if work.axis in ("neuron", "expert") else {}
     where = ji.at(work.site, layer=list(work.layers), **{work.axis: list(work.indices)}, **last)
     return (ji.sweep if run is None else run)(
         model,
         work.base,
-        ji.patch(where, source=work.source),
+        ji.zero(where) if work.source is None else ji.patch(where, source=work.source),
         over=("layer", work.axis),
         metric=getattr(ji.metrics, work.metric)(work.answers, work.others),
         **options,

@@ -1,4 +1,4 @@
-"""TransformerLens, nnsight and hand-tuned PyTorch. Runs in a Python that has them, without JAX.
+"""TransformerLens, nnsight, transformers and hand-tuned PyTorch, in a Python that has them.
 
 A contestant is a function of the workload that does the unedited runs, and returns a function
 from a layer and some indices to the metric `[index, prompt]`.
@@ -16,17 +16,18 @@ import tuned
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 from worker import Job, Row, timed, warm_up_once
-from workloads import WORKLOADS, Workload, generation, workload
+from workloads import CONFIGS, RANDOM_MODELS, WORKLOADS, Workload, generation, workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Cells = Callable[[int, list[int]], Tensor]
-NNSIGHT_TOKENS = 2048 if DEVICE == "cpu" else 32768  # in one batch of cells
+BATCH_TOKENS = 2048 if DEVICE == "cpu" else 32768  # in one batch of cells
 
 
 @functools.cache
 def load(name: str, random_weights: bool) -> Any:
-    if not random_weights:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE).eval()
+    if name in CONFIGS or not random_weights:
+        path = RANDOM_MODELS / name if name in CONFIGS else name
+        return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(DEVICE).eval()
     paths = (Path(__file__).parents[2] / "models").glob("*.toml")
     cards = (tomllib.loads(path.read_text(encoding="utf-8")) for path in paths)
     config = AutoConfig.for_model(**next(card["config"] for card in cards if card["id"] == name))
@@ -107,7 +108,55 @@ def nnsight(model: Any, work: Workload) -> Cells:
             logits = save(model.output.logits[:, -1])
         return score(logits.unflatten(0, (len(indices), -1)))
 
-    size = max(1, NNSIGHT_TOKENS // base.numel())
+    return in_batches(batch, base.numel())
+
+
+def hooks(model: Any, work: Workload) -> Cells:
+    """transformers with a hook: many cells in a batch, and logits at the last position only."""
+    base, blocks = torch.tensor(work.base, device=DEVICE), model.model.layers
+    count, length = base.shape
+
+    def run(ids: Tensor, *handles: Any) -> Tensor:
+        logits = model(ids, logits_to_keep=1, use_cache=False).logits[:, -1]
+        for handle in handles:
+            handle.remove()
+        return logits
+
+    def before_output(layer: int, hook: Callable[[Tensor], None]) -> Any:
+        block = blocks[layer]
+        is_delta = hasattr(block, "linear_attn")
+        projection = block.linear_attn.out_proj if is_delta else block.self_attn.o_proj
+        return projection.register_forward_pre_hook(lambda _, inputs: hook(inputs[0]))
+
+    sources: dict[int, Tensor] = {}
+    if work.source is not None:
+        keeping = [before_output(n, functools.partial(sources.__setitem__, n)) for n in work.layers]
+        run(torch.tensor(work.source, device=DEVICE), *keeping)
+    score = scorer(work, run(base))
+
+    def batch(layer: int, indices: list[int]) -> Tensor:
+        def patch_heads(z: Tensor) -> None:
+            by_head = z.view(len(indices), count, length, -1, model.config.head_dim)
+            for row, head in enumerate(indices):
+                by_head[row, :, :, head] = sources[layer].view(by_head.shape[1:])[:, :, head]
+
+        def zero_experts(_: Any, __: Any, routed: tuple[Tensor, Tensor, Tensor]) -> None:
+            weights, chosen = (
+                x.view(len(indices), count, length, -1)[:, :, -1] for x in routed[1:]
+            )
+            weights[chosen == torch.tensor(indices, device=DEVICE)[:, None, None]] = 0
+
+        if work.axis == "head":
+            handle = before_output(layer, patch_heads)
+        else:
+            handle = blocks[layer].mlp.gate.register_forward_hook(zero_experts)
+        return score(run(base.repeat(len(indices), 1), handle).unflatten(0, (len(indices), -1)))
+
+    return in_batches(batch, base.numel())
+
+
+def in_batches(batch: Cells, tokens_each: int) -> Cells:
+    size = max(1, BATCH_TOKENS // tokens_each)
     return lambda layer, indices: torch.cat(
         [batch(layer, indices[i : i + size]) for i in range(0, len(indices), size)]
     )
@@ -125,6 +174,8 @@ def contestant(job: Job, name: str) -> Callable[[Workload], Cells]:
         from nnsight import NNsight
 
         return functools.partial(nnsight, NNsight(model))
+    if job.contestant == "transformers":
+        return functools.partial(hooks, model)
     tile = 64 if job.quick else tuned.best_tile(model, WORKLOADS["neurons"])
     return functools.partial(tuned.neurons, model, tile=tile)
 

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from report import EARLIER, OURS, Results, add_differences, markdown
 from worker import ANSWER, Job, Row
-from workloads import GPT2, PYTHIA, WORKLOADS
+from workloads import CONFIGS, GPT2, PYTHIA, WORKLOADS
 
 PEERS = {
     "transformer-lens": "transformer_lens",
@@ -35,7 +35,9 @@ ROWS = {
     **{"probes": "no model", "classify": "no model", "cold-start": "alone"},
     **{"growth": "a small model", "length": "long prompts"},
 }
-COMPARED = (*WORKLOADS, "attribution", "probes", "classify")  # what --against runs
+# What --against runs. Not every version loads hybrids and mixtures.
+COMPARED = [name for name, work in WORKLOADS.items() if work.model not in CONFIGS]
+COMPARED += ["attribution", "probes", "classify"]
 ROUNDS = 5
 HEAD_TOLERANCE = 2e-3
 KEEP_MEMORY = {

@@ -2,25 +2,43 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 GPT2 = "openai-community/gpt2"
 PYTHIA = "EleutherAI/pythia-160m"
 SMOLLM = "HuggingFaceTB/SmolLM2-360M"
+# No such model downloads everywhere, so these have about 300 million random weights. jaxinterp
+# draws them and saves them under RANDOM_MODELS, from where the peers read the same ones.
+RANDOM_MODELS = Path("runs/bench-models")
+_SHARED = {"vocab_size": 32_000, "tie_word_embeddings": True, "num_key_value_heads": 4}
+CONFIGS = {
+    "hybrid": _SHARED
+    | {"model_type": "qwen3_5_text", "num_hidden_layers": 12, "hidden_size": 1024}
+    | {"intermediate_size": 3584, "num_attention_heads": 16, "head_dim": 128}
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 16},
+    "mixture": _SHARED
+    | {"model_type": "qwen3_moe", "num_hidden_layers": 8, "hidden_size": 768}
+    | {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 224}
+    | {"num_attention_heads": 12, "norm_topk_prob": True},
+}
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Patch `site` from `source` into `base`, once for each layer and each of `indices`."""
+    """Patch `site` from `source` into `base`, once for each layer and each of `indices`.
+
+    With no source, the site is zeroed.
+    """
 
     model: str
     site: str
-    axis: str  # what `indices` count: head, position or neuron
+    axis: str  # what `indices` count: head, position, neuron or expert
     layers: tuple[int, ...]
     indices: tuple[int, ...]
     base: list[list[int]]
-    source: list[list[int]]
+    source: list[list[int]] | None
     metric: str  # logit_diff or indirect_effect
     answers: list[int]
     others: list[int]  # the distractors, or the source's answers
@@ -108,12 +126,34 @@ def _long_prompts() -> Workload:
     )
 
 
+def _sixteen_tokens(model: str, site: str, axis: str, count: int) -> Workload:
+    """Four unrelated random prompts. For heads, each has a source that differs in the last 6."""
+    rng = np.random.default_rng(0)
+    base = rng.integers(100, 20_000, (4, 16))
+    source = np.concatenate([base[:, :-6], rng.integers(100, 20_000, (4, 6))], axis=1)
+    return Workload(
+        model,
+        site,
+        axis,
+        layers=tuple(range(CONFIGS[model]["num_hidden_layers"])),
+        indices=tuple(range(count)),
+        base=base.tolist(),
+        source=source.tolist() if axis == "head" else None,
+        metric="logit_diff",
+        answers=source[:, -2].tolist(),
+        others=base[:, -2].tolist(),
+        samples={"transformers": count // 4},
+    )
+
+
 WORKLOADS = {
     "heads": _name_swaps("z", "head", 12),
     "residual": _name_swaps("resid_pre", "position", 14),
     "neurons": _sums("logit_diff", 128),
     "neurons-effect": _sums("indirect_effect", 64),
     "long": _long_prompts(),
+    "hybrid-heads": _sixteen_tokens("hybrid", "z", "head", 16),
+    "experts": _sixteen_tokens("mixture", "expert_out", "expert", 64),
 }
 
 
