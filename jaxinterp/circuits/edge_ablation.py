@@ -19,6 +19,7 @@ from jaxinterp.circuits.pairs import PairedRuns, Pairs, embedding_change, head_c
 from jaxinterp.engine.jobs import Chunk, open_job
 from jaxinterp.engine.readout import AnyHidden
 from jaxinterp.engine.scoring import Scorer, numbers_on_host
+from jaxinterp.errors import InputError
 from jaxinterp.metrics import MetricLike
 from jaxinterp.model.api import Model
 from jaxinterp.nn.block import Block, BlockParts
@@ -44,7 +45,7 @@ class _Norms(NamedTuple):
 class _OnSource(NamedTuple):
     """One layer of the source run."""
 
-    layer: int
+    first_sender: int  # the index of its first head
     x: Stream
     z: Heads
     mlp_out: Stream
@@ -99,12 +100,20 @@ def _run(runs: PairedRuns, kept: np.ndarray) -> Stream:
     """The input of the final norm, given the edges [receiver, sender] to keep."""
     network, source, spec = runs.network, runs.source, runs.network.spec
     blocks, norms = [network.block(layer) for layer in range(spec.layers)], None
+    counts, first_senders = graph.head_counts(spec), graph.first_senders(spec)
     if BlockParts(outline(spec).blocks[0]).heads_norm is not None:
+        if len({each.z for each in counts}) > 1:
+            raise InputError(
+                "An EdgeCircuit cannot run where layers norm their heads' sum and differ in their "
+                "numbers of heads. Use a Circuit of heads, or path_patch."
+            )
         norms = _norms(blocks, source.z)
-    by_layer = kept[:-1].reshape(spec.layers, -1, kept.shape[1])
+    by_layer = np.split(kept, np.cumsum([each.inputs + 1 for each in counts]))
 
     def stage(layer: int) -> Any:
-        on_source = _OnSource(layer, source.streams[layer], source.z[layer], source.mlp_out[layer])
+        on_source = _OnSource(
+            first_senders[layer], source.streams[layer], source.z[layer], source.mlp_out[layer]
+        )
         return partial(
             _layer, packed=blocks[layer], kept=by_layer[layer], norms=norms, source=on_source
         )
@@ -162,8 +171,7 @@ def _layer(
 ) -> Streams:
     """`changes`, with how this layer's heads and MLP differ from the source's filled in."""
     block, x = BlockParts(packed.unpack()), split_work(packed.mesh, source.x)
-    heads = source.z.shape[2]
-    first = 1 + source.layer * (heads + 1)
+    heads, first = source.z.shape[2], source.first_sender
     z = block.heads_reading(_read(x, changes, kept[:-1], norms), context)
     changes = jax.lax.dynamic_update_slice_in_dim(
         changes, head_changes(block, z, source.z), first, 0

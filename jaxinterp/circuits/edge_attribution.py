@@ -128,8 +128,7 @@ def attribute_edges(
         found = ledger.finish({"metric": name})
     scores = (found.values.sum(1) / count).reshape(real.shape)
     report_not_finite(scores, real, name)
-    # A coordinate and not an attribute, so that it outlives arithmetic on the scores.
-    coords["heads_per_key"] = spec.heads // spec.kv_heads
+    coords |= graph.sharing_coordinate(spec)
     attrs = {
         "metric": name,
         "baseline": float(found.baseline.sum(dtype=float) / count),
@@ -223,9 +222,9 @@ def _scores(runs: PairedRuns, run: UneditedRun, gradient: Stream, rule: Rule) ->
     network, base, source = runs.network, runs.base, runs.source
     blocks = [under_rule(network.block(layer), rule) for layer in range(network.spec.layers)]
     changes = embedding_change(network.spec, source.streams[0], base.streams[0])
-    for layer in range(network.spec.layers):
+    for layer, first in enumerate(graph.first_senders(network.spec)[:-1]):
         new, old = (_Outputs(each.z[layer], each.mlp_out[layer]) for each in (source, base))
-        changes = _add_changes(changes, blocks[layer], layer, new, old, run.z[layer])
+        changes = _add_changes(changes, blocks[layer], first, new, old, run.z[layer])
     found = [_logit_scores(network.mesh, changes, gradient)]
     for layer in reversed(range(network.spec.layers)):
         x, context = run.streams[layer], runs.context(layer)
@@ -254,8 +253,9 @@ def _before_final_norm(
 
 @jax.jit(donate_argnums=0)
 def _add_changes(
-    changes: Streams, packed: Packed[Block], layer: int, new: _Outputs, old: _Outputs, z: Heads
+    changes: Streams, packed: Packed[Block], first: int, new: _Outputs, old: _Outputs, z: Heads
 ) -> Streams:
+    """Fill in the changes of one layer's heads and MLP, which are the senders from `first` on."""
     block = BlockParts(packed.unpack())
     heads = head_changes(block, new.z, old.z)
     if block.heads_norm is not None:
@@ -263,7 +263,7 @@ def _add_changes(
         total = block.heads_sum(z).astype(changes.dtype)
         heads = jax.vmap(jax.linearize(block.heads_norm, total)[1])(heads)
     own = jnp.concatenate([heads, (new.mlp_out.astype(changes.dtype) - old.mlp_out)[None]])
-    return jax.lax.dynamic_update_slice_in_dim(changes, own, 1 + layer * len(own), 0)
+    return jax.lax.dynamic_update_slice_in_dim(changes, own, first, 0)
 
 
 def _products(mesh: Mesh | None, changes: Streams, gradients: Streams) -> Array:

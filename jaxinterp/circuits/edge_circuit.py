@@ -26,7 +26,7 @@ class EdgeCircuit:
 
     An edge is `(sender, receiver)` or `(sender, receiver, score)`. Senders are `embed`,
     `head<layer>.<head>` and `mlp<layer>`. Receivers are `q<layer>.<head>`, `k<layer>.<head>` and
-    `v<layer>.<head>` (the last two count key/value heads), `mlp<layer>` and `logits`. Scores serve
+    `v<layer>.<head>` (each counts the heads of its site), `mlp<layer>` and `logits`. Scores serve
     only to draw the circuit, and two circuits with the same edges are equal.
     """
 
@@ -60,12 +60,7 @@ class EdgeCircuit:
             (senders[row], receivers[column]): values[row, column]
             for row, column in zip(*np.unravel_index(largest, values.shape), strict=True)
         }
-        if prune and "heads_per_key" not in scores.coords:
-            raise InputError(
-                "Pruning needs the coordinate 'heads_per_key' that attribute_edges gives. Keep it, "
-                "or pass prune=False."
-            )
-        kept = graph.connected(found, int(scores["heads_per_key"])) if prune else found
+        kept = graph.connected(found, _heads_fed(scores)) if prune else found
         return cls([(*edge, found[edge]) for edge in kept])
 
     def save(self, path: str | Path) -> None:
@@ -89,6 +84,20 @@ class EdgeCircuit:
     def __repr__(self) -> str:
         rest = f", ... {len(self) - 8} more" if len(self) > 8 else ""
         return f"EdgeCircuit([{', '.join(map(repr, self.edges[:8]))}{rest}])"
+
+
+def _heads_fed(scores: xr.DataArray) -> dict[str, int]:
+    """Read `graph.heads_fed` back from the scores' `graph.sharing_coordinate`."""
+    receivers = scores["receiver"].values.tolist()
+    if "heads_fed" in scores.coords:
+        return dict(zip(receivers, map(int, scores["heads_fed"].values), strict=True))
+    if "heads_per_key" not in scores.coords:
+        raise InputError(
+            "Pruning needs the coordinate 'heads_per_key' or 'heads_fed' that attribute_edges "
+            "gives. Keep it, or pass prune=False."
+        )
+    group = int(scores["heads_per_key"])
+    return {name: group if str(name).startswith(("k", "v")) else 1 for name in receivers}
 
 
 def _nodes(edge: Edge) -> tuple[graph.Node, graph.Node]:

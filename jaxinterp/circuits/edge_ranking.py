@@ -103,5 +103,5 @@ def _of_every_edge(spec: Spec, scores: xr.DataArray) -> xr.DataArray:
             f"{len(missing):,} of the {real.sum():,} edges have no finite score, such as {edge}. "
             "A ranking needs them all: give 0 to those that should count for nothing."
         )
-    coords: dict[str, Any] = {**names, "heads_per_key": spec.heads // spec.kv_heads}
+    coords: dict[str, Any] = names | graph.sharing_coordinate(spec)
     return xr.DataArray(np.where(real, values, np.nan), coords, tuple(names))

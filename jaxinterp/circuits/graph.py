@@ -2,16 +2,22 @@
 
 Senders are `embed`, then each layer's `head<layer>.<head>` and `mlp<layer>`. Receivers are each
 layer's `q<layer>.<head>`, `k<layer>.<head>`, `v<layer>.<head>` and `mlp<layer>`, then `logits`.
-As at the sites `k` and `v`, the head of a key or value is a key/value head.
+As at the sites `k` and `v`, the head of a key or value is a key/value head. Layers may differ
+in their numbers of heads, and in a delta layer one query serves several heads too.
 """
 
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxinterp.errors import InputError
+from jaxinterp.nn.block import BlockParts
+from jaxinterp.nn.heads import HeadCounts
+from jaxinterp.nn.outline import outline
 from jaxinterp.nn.spec import Spec
 
 Edge = tuple[str, str]
@@ -49,18 +55,30 @@ def parse(name: Any, role: str) -> Node:
     return Node(int(match[1] or match[3]), kind == "mlp", int(match[2] or 0), kind)
 
 
+def head_counts(spec: Spec) -> list[HeadCounts]:
+    """List each layer's numbers of heads, or refuse a model in which some layer has none."""
+    outline(spec).require_parts("An edge circuit", heads=True)
+    return outline(spec).by_layer(lambda block: BlockParts(block).mixer.counts)
+
+
 def senders(spec: Spec) -> list[str]:
     names = ["embed"]
-    for layer in range(spec.layers):
-        names += [*(f"head{layer}.{head}" for head in range(spec.heads)), f"mlp{layer}"]
+    for layer, counts in enumerate(head_counts(spec)):
+        names += [*(f"head{layer}.{head}" for head in range(counts.z)), f"mlp{layer}"]
     return names
+
+
+@functools.lru_cache(maxsize=64)
+def first_senders(spec: Spec) -> tuple[int, ...]:
+    """Give the index among the senders of each layer's first head, and then the number of all."""
+    return tuple(accumulate((counts.z + 1 for counts in head_counts(spec)), initial=1))
 
 
 def receivers(spec: Spec) -> list[str]:
     names = []
-    for layer in range(spec.layers):
-        for kind, count in (("q", spec.heads), ("k", spec.kv_heads), ("v", spec.kv_heads)):
-            names += [f"{kind}{layer}.{head}" for head in range(count)]
+    for layer, counts in enumerate(head_counts(spec)):
+        for kind in "qkv":
+            names += [f"{kind}{layer}.{head}" for head in range(getattr(counts, kind))]
         names.append(f"mlp{layer}")
     return [*names, "logits"]
 
@@ -83,12 +101,11 @@ def as_mask(spec: Spec, edges: Iterable[Edge]) -> np.ndarray:
     real = exists(spec)
     mask = np.zeros_like(real)
     for sender, receiver in edges:
-        for name, known in ((sender, rows), (receiver, columns)):
+        for name, role, known in ((sender, "sender", rows), (receiver, "receiver", columns)):
             if name not in known:
                 raise InputError(
-                    f"The circuit holds {name!r}, but this model has {spec.layers} layers of "
-                    f"{spec.heads} heads and {spec.kv_heads} key/value heads. Use the model that "
-                    "the circuit was found on."
+                    f"The circuit holds {name!r}, but {_extent(spec, parse(name, role))}. Use the "
+                    "model that the circuit was found on."
                 )
         if not real[rows[sender], columns[receiver]]:
             raise InputError(
@@ -99,26 +116,55 @@ def as_mask(spec: Spec, edges: Iterable[Edge]) -> np.ndarray:
     return mask
 
 
-def feeds(receiver: str, group: int) -> list[str]:
-    """The nodes that compute from a receiver, when `group` heads share each key and value."""
+def _extent(spec: Spec, missing: Node) -> str:
+    """Say what the model has in place of a node that it lacks."""
+    if missing.layer >= spec.layers:
+        return f"this model has {spec.layers} layers"
+    q, k, v, z = head_counts(spec)[int(missing.layer)]
+    inputs = f"{k} key/value heads" if (q, k) == (z, v) else f"{q} queries, {k} keys and {v} values"
+    return f"layer {missing.layer} of this model has {z} heads, with {inputs}"
+
+
+def heads_fed(spec: Spec) -> dict[str, int]:
+    """Count the heads that share each receiver. An MLP and the logits count as 1."""
+    counts, fed = head_counts(spec), dict.fromkeys(receivers(spec), 1)
+    for name in fed:
+        if (node := parse(name, "receiver")).kind in ("q", "k", "v"):
+            fed[name] = counts[int(node.layer)].z // getattr(counts[int(node.layer)], node.kind)
+    return fed
+
+
+def sharing_coordinate(spec: Spec) -> dict[str, Any]:
+    """Give the coordinate of edge scores that tells pruning which heads share a receiver.
+
+    It is a coordinate and not an attribute, so that it outlives arithmetic on the scores.
+    """
+    (q, k, v, z), *others = set(head_counts(spec))
+    if not others and (q, k) == (z, v):
+        return {"heads_per_key": z // k}
+    return {"heads_fed": ("receiver", list(heads_fed(spec).values()))}
+
+
+def feeds(receiver: str, fed: Mapping[str, int]) -> list[str]:
+    """List the nodes that compute from a receiver, given the counts of `heads_fed`."""
     node = parse(receiver, "receiver")
     if node.kind in ("mlp", "logits"):
         return [receiver]
-    count = 1 if node.kind == "q" else group
+    count = fed[receiver]
     return [f"head{node.layer}.{node.head * count + i}" for i in range(count)]
 
 
-def connected(edges: Iterable[Edge], group: int) -> list[Edge]:
+def connected(edges: Iterable[Edge], fed: Mapping[str, int]) -> list[Edge]:
     """The edges that lie on a path from the embedding to the logits."""
     ordered = sorted(edges, key=lambda edge: parse(edge[0], "sender"))
     reached, forward = {"embed"}, []
     for sender, receiver in ordered:
         if sender in reached:
-            reached.update(feeds(receiver, group))
+            reached.update(feeds(receiver, fed))
             forward.append((sender, receiver))
     useful, kept = {"logits"}, []
     for sender, receiver in reversed(forward):
-        if useful.intersection(feeds(receiver, group)):
+        if useful.intersection(feeds(receiver, fed)):
             useful.add(sender)
             kept.append((sender, receiver))
     return kept[::-1]

@@ -32,8 +32,8 @@ def circuit(model: "Model", circuit: "EdgeCircuit", *, title: str | None = None)
     """Draw an `EdgeCircuit` of this model.
 
     An edge's colour is the input that it enters, and its width grows with its absolute score. A
-    dashed edge has a positive score: patching it raises the metric. An edge into a shared key or
-    value is drawn to each head of the circuit that reads it.
+    dashed edge has a positive score: patching it raises the metric. An edge into a shared query,
+    key or value is drawn to each head of the circuit that reads it.
     """
     from jaxinterp.circuits import EdgeCircuit, graph
     from jaxinterp.model.api import codec
@@ -44,9 +44,10 @@ def circuit(model: "Model", circuit: "EdgeCircuit", *, title: str | None = None)
             f"Cannot draw {circuit!r:.80}. Give an EdgeCircuit of 1 to {_MAX_EDGES} edges."
         )
     graph.as_mask(spec, circuit.edges)
+    heads_fed = graph.heads_fed(spec)
     sending, lines = {sender for sender, _ in circuit.edges}, []
     for (sender, receiver), score in zip(circuit.edges, circuit.scores, strict=True):
-        fed = graph.feeds(receiver, spec.heads // spec.kv_heads)
+        fed = graph.feeds(receiver, heads_fed)
         kind = receiver[0] if receiver[0] in "qkv" else "mlp"
         lines += [(sender, n, kind, score) for n in [n for n in fed if n in sending] or fed]
     nodes = {
