@@ -38,7 +38,8 @@ class Circuit:
     whatever `mlps` says. `features` does the same for a dictionary, whose error is always kept. A
     key may begin with the name that it was attached under: `("transcoder", 3)`.
 
-    Heads are ablated at the site `z`, and MLPs and neurons at `mlp_post`.
+    Heads are ablated at the site `z`, and MLPs and neurons at `mlp_post`. That site is not all
+    of a layer with experts, so `faithfulness` refuses `mlps` and `neurons` there.
     """
 
     heads: tuple[tuple[int, int, Position], ...] | None

@@ -16,7 +16,10 @@ from jaxinterp.errors import InputError, suggest
 from jaxinterp.interventions import edits
 from jaxinterp.interventions.selections import Selection
 from jaxinterp.metrics import MetricLike
-from jaxinterp.model.api import Model
+from jaxinterp.model.api import Model, codec
+from jaxinterp.nn.mlp import MLP
+from jaxinterp.nn.outline import outline
+from jaxinterp.nn.spec import Spec
 from jaxinterp.sweeps.api import sweep
 
 
@@ -65,6 +68,7 @@ def faithfulness(
             )
         swept = run_circuits(model, prompts, reference, list(cells), metric, progress)
     else:
+        _require_dense_mlps(codec(model).spec, given)
         scope = reduce(operator.or_, (empty.scope for empty in dict.fromkeys(empties)))
         over = {"k": {cell: circuit.complement for circuit, cell in cells.items()}}
         edit = _ablation(ablation, scope, reference)
@@ -92,6 +96,21 @@ def faithfulness(
     result["faithfulness"] = (means["circuit"] - means["nothing"]) / span.where(~flat)
     result = result[["faithfulness", "circuit", "model", "nothing"]]
     return result if isinstance(circuits, Mapping) else result.isel(k=0, drop=True)
+
+
+def _require_dense_mlps(spec: Spec, circuits: list[Circuit]) -> None:
+    """Refuse to ablate MLPs at `mlp_post` in a layer whose output that site does not determine."""
+    has_mlps = any(circuit.mlps is not None for circuit in circuits)
+    thinned = {layer for circuit in circuits for (layer, _), _ in circuit.neurons}
+    for layer, block in enumerate(outline(spec).blocks):
+        if (has_mlps or layer in thinned) and not isinstance(block.mlp, MLP):
+            raise InputError(
+                f"A Circuit cannot range over the {'MLP' if has_mlps else 'neurons'} of layer "
+                f"{layer}, which has {block.mlp.summary}: ablating 'mlp_post' would leave the "
+                "routing and any shared expert running. Give only heads=, and neurons= of dense "
+                "layers. For whole MLPs use an EdgeCircuit, or ji.measure with an edit of "
+                "'mlp_out'. For single experts edit 'expert_out'."
+            )
 
 
 def _ablation(kind: str, where: Selection, reference: Any) -> edits.Edit:

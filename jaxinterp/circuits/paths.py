@@ -1,6 +1,6 @@
 """Path patching: a sweep in which an edit reaches chosen receivers and nothing else."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -60,8 +60,11 @@ def path_patch(
 
     Args:
         edit: The senders and what they send: any edit but `apply`, at "z", "head_out", "attn_out",
-            "mlp_post", "mlp_out" or "embed". It may be an axis of edits, as for `sweep`.
+            "mlp_post", "expert_out", "shared_out", "mlp_out" or "embed". It may be an axis of
+            edits, as for `sweep`.
         to: The receivers: "logits", or a selection of "q", "k", "v", "mlp_post" and "final_norm".
+            A delta layer also has "decay" and "write_strength". A layer with experts has
+            "router_logits", "expert_out" and "shared_out" in place of "mlp_post".
         through_mlps: Whether the first pass recomputes the MLPs, so that paths through them count
             too, as in Wang et al. (2022).
         background: Edits that apply first in both passes. "Unedited" then means with them alone.
@@ -76,7 +79,7 @@ def path_patch(
     axis, problems = make_problems(model, prompts, edit, over, metric, background, bos, mesh)
     for problem in problems:
         _check_senders(problem)
-    receivers, *_ = [_receivers(problem, to) for problem in problems]
+    receivers, *_ = [_receivers(problem, to, through_mlps) for problem in problems]
 
     def settings() -> dict[str, Any]:
         ends = {"to": selection_digest(receivers.selection), "through_mlps": bool(through_mlps)}
@@ -93,6 +96,11 @@ def _sublayers(problem: Problem) -> list[Sublayer]:
     return [part for block in blocks for part in (block.mixer, block.mlp)]
 
 
+def _listed(problem: Problem, sites: Iterable[str]) -> str:
+    """Name those of some sites that the model has, for a message."""
+    return ", ".join(site for site in sites if site in outline(problem.network.spec).sites)
+
+
 def _check_senders(problem: Problem) -> None:
     if problem.has_function:
         raise InputError("path_patch cannot take apply(). Use patch, mean, zero, add or scale.")
@@ -107,18 +115,19 @@ def _check_senders(problem: Problem) -> None:
         if site not in senders:
             raise InputError(
                 f"A path cannot start at {site!r}, which is not the output of a head or an MLP. "
-                f"Edit one of {', '.join(senders)}."
+                f"Edit one of {_listed(problem, senders)}."
             )
 
 
-def _receivers(problem: Problem, to: Any) -> Region:
+def _receivers(problem: Problem, to: Any, through_mlps: bool) -> Region:
     where = as_selection("final_norm" if isinstance(to, str) and to == "logits" else to)
-    receivers = {"final_norm", *(site for part in _sublayers(problem) for site in part.RECEIVERS)}
+    inner = (site for part in _sublayers(problem) for site in part.RECEIVERS)
+    receivers = dict.fromkeys([*inner, "final_norm"])
     for site in where.sites:
         if site not in receivers and site != "mlp_post":
             raise InputError(
-                f"A path cannot end at {site!r}. Give to='logits', or select a head's 'q', 'k' or "
-                "'v', an MLP's 'mlp_post', or 'final_norm'."
+                f"A path cannot end at {site!r}. Give to='logits', or select one of "
+                f"{_listed(problem, receivers)}."
             )
     region = Region(where, problem.network.spec, problem.scorer.batch).require_any()
     if region.is_traced:
@@ -128,9 +137,9 @@ def _receivers(problem: Problem, to: Any) -> Region:
         if layer in region.stages.get("mlp_post", ()) and "mlp_post" not in block.mlp.RECEIVERS:
             raise InputError(
                 f"Layer {layer} has {block.mlp.summary}, so a path cannot end at its 'mlp_post'. "
-                f"End it at one of {', '.join(block.mlp.RECEIVERS)}."
+                f"End it at one of {_listed(problem, block.mlp.RECEIVERS)}."
             )
-    if "expert_out" in region.sites and "mlp_post" in problem.edit.sites:
+    if "expert_out" in region.sites and "mlp_post" in problem.edit.sites and not through_mlps:
         raise InputError(
             "path_patch holds the senders' site fixed in every layer, so nothing could get from "
             "'mlp_post' to 'expert_out'. Start the path at 'expert_out' or 'mlp_out'."
