@@ -12,7 +12,7 @@ import optax
 import pytest
 import tiny
 import xarray as xr
-from plain import Plain
+from plain import Plain, log_softmax
 
 import jaxinterp as ji
 from jaxinterp import learn
@@ -274,3 +274,61 @@ def test_a_kept_cell_is_whole_where_it_overlaps_an_edited_one():
     found = learn.mask(three_heads(), BASE, ji.zero(ji.at("z")), steps=20, **options, **SMALL)
     assert found.cells == [{"k": "first"}]
     assert abs(found.score) < 1e-5 and found.controls["whole"] > 100 * 1e-5
+
+
+HYBRID = "qwen3_5_moe_text"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("site", "axis", "units"), [("z", "head", [5, 3, 4]), ("expert_out", "expert", [1, 4, 2])]
+)
+def test_planted_heads_and_experts_of_a_hybrid_are_found(site, axis, units):
+    model = tiny.load(HYBRID)
+
+    def planted(weight):
+        """In each layer, only one head or expert writes anything."""
+        for layer, block in enumerate(model.network.blocks):
+            if weight is block["o" if site == "z" else "down"]:
+                count = 4 if (site, layer) == ("z", 1) else 6
+                writes = (np.arange(count) == units[layer])[:, None]
+                return (weight.reshape(count, -1) * writes).reshape(weight.shape)
+        return weight
+
+    options = {"over": ("layer", axis), "metric": ji.metrics.kl(), "keep": True, "steps": 40}
+    model = jax.tree.map(planted, model)
+    found = learn.mask(model, BASE, ji.zero(ji.at(site)), **options, **SMALL, penalty=0.003)
+    assert found.cells == [{"layer": layer, axis: unit} for layer, unit in enumerate(units)]
+    assert abs(found.score) < 1e-5 and found.controls["random"] > 1e-3
+
+
+@pytest.mark.slow
+def test_a_step_through_a_hybrid_follows_finite_differences():
+    model, where = tiny.load(HYBRID), ji.at("z", layer=[0, 2])
+    given = {"source": SOURCE[:6], "answers": 3, "held_out": [5]}
+    (start, gradient), _ = first_gradients(
+        functools.partial(learn.subspace, model, BASE[:6], where, **given)
+    )
+    plain = Plain(model)
+
+    def loss(direction, row):
+        source, unit = plain.remembered(tuple(SOURCE[row])), direction / np.linalg.norm(direction)
+
+        def hook(site, layer, value):
+            is_patched = site == "z" and layer != 1
+            return value + (source[site, layer] - value) @ unit.T @ unit if is_patched else value
+
+        return -log_softmax(plain.logits(BASE[row], hook)[-1])[3]
+
+    start = np.asarray(start, float)
+    expected = [
+        np.mean([loss(start + step, row) - loss(start - step, row) for row in range(5)]) / 2e-6
+        for step in 1e-6 * np.eye(4)
+    ]
+    assert np.abs(expected).max() > 1e-3
+    np.testing.assert_allclose(gradient[0], expected, rtol=1e-3, atol=1e-5)
+
+
+def test_layers_of_different_sizes_have_no_subspace_in_common():
+    with pytest.raises(ji.InputError, match=r"'head_dim' at 'z' differs by layer.*layer="):
+        learn.subspace(tiny.load(HYBRID), BASE, ji.at("z"), source=SOURCE, answers=3)

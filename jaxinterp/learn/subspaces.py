@@ -97,6 +97,13 @@ def subspace(
 def _space(region: Region) -> tuple[str, int]:
     """The name and size of the axis that the directions lie along."""
     last = {s: region.features(s)[-1] for s in region.require_any().sites if region.stages[s]}
+    for site, axis in last.items():
+        sizes = {stage: region.layout(site).sizes_at(stage)[axis] for stage in region.stages[site]}
+        if len(set(sizes.values())) > 1:
+            raise InputError(
+                f"The size of {axis!r} at {site!r} differs by layer ({sizes}), so these layers "
+                "have no subspace in common. Give layer= with layers of one size."
+            )
     spaces = {(axis, region.sizes(site)[axis]) for site, axis in last.items()}
     if len(spaces) > 1:
         raise InputError(
