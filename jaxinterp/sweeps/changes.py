@@ -36,7 +36,9 @@ def find_changes(cells: Cells, edit: BoundEdit, background: BoundEdits, scorer: 
     if edit.functions or background.needs_full_batch or scorer.needs_full_batch:
         # A user's function sees all prompts, and may carry a change in one to the others.
         live[:] = live.any(1, keepdims=True)
-    measured = np.repeat((inside | cells.has_selections)[:, None], len(batch), 1)
+    if cells.has_selections:  # one that selects nothing has the baseline
+        inside |= _existing(cells, edit)
+    measured = np.repeat(inside[:, None], len(batch), 1)
     for axis, columns in (("position", cells.columns), ("key_position", cells.keys)):
         if columns is not None:
             measured &= (columns >= 0).T[cells.index(np.arange(len(cells)), axis)]
@@ -48,6 +50,21 @@ def find_changes(cells: Cells, edit: BoundEdit, background: BoundEdits, scorer: 
         live=live,
         measured=measured,
     )
+
+
+def _existing(cells: Cells, edit: BoundEdit) -> Bool[np.ndarray, " cell"]:
+    """Flag the cells whose head or other unit exists in their layer, or else in an edited one."""
+    numbers, exists = np.arange(len(cells)), np.zeros(len(cells), bool)
+    labels = {a: cells.along(numbers, a) for a in ("layer", *cells.unit_axes) if cells.sweeps(a)}
+    layers = labels.pop("layer", None)
+    for site in edit.sites:
+        layout = edit.region.layout(site)
+        for stage in edit.region.stages[site] if layers is None else layout.stages:
+            here = np.array(True) if layers is None else layers == stage
+            for axis, units in labels.items():
+                here = here & (units < (layout.sizes_at(stage).get(axis) or 0))
+            exists |= here
+    return exists
 
 
 def changing_tokens(edit: BoundEdit, background: BoundEdits, site: str) -> Tokens:
