@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
-from plain_selections import Array, Point, Refused, Selection
+from plain_selections import Array, Point, Refused, Selection, sites_at
 
 HIDDEN = -1e30  # a score that its query does not see
 
@@ -194,7 +194,7 @@ class Replace(Edit):
             if self.subspace is not None:
                 row = value[index] + along(row - value[index], self.subspace)
             new[index] = np.where(entries, row, new[index])
-        if self.weight is None:
+        if self.weight is None or not self.where.mask(point).any():
             return new
         weight = values_at(self.weight, point)
         return (1 - weight) * value + weight * new
@@ -378,9 +378,17 @@ def path_logits(plain, prompt, edit, to, through_mlps, background, following=())
     def unedited(site, layer, value):
         return base.setdefault((site, layer), fixed(site, layer, value))
 
+    def held(layer):
+        """A layer's heads, and its neurons with their routing, or else each expert's output."""
+        if through_mlps:
+            return {"z"}
+        if "expert_out" in sites_at(plain.spec, layer) and "mlp_post" not in edit.where.sites:
+            return {"z", "expert_out", "shared_out"}
+        return {"z", "router_logits", "mlp_post", "shared_out"}
+
     def first(site, layer, value):
         value = noted[site, layer] = fixed(site, layer, value)
-        if site == "z" or (site == "mlp_post" and not through_mlps):
+        if site in held(layer):
             value = base[site, layer]
         return send(site, layer, value)
 

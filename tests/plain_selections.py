@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-UNITS = ("head", "neuron", "feature")
+UNITS = ("head", "neuron", "feature", "expert")
+KEYED_SITES = {"scores", "pattern"}
 TOKEN_AXES = ("position", "key_position")
 
 
@@ -18,27 +19,74 @@ class Refused(Exception):
     pass
 
 
+def mixer_sites(spec, how):
+    if hasattr(how, "taps"):
+        heads = {"head": how.heads, "head_dim": how.head_dim}
+        keys, each = {"head": how.key_heads, "head_dim": how.key_dim}, {"head": how.heads}
+        found = {"q": keys, "k": keys, "v": heads, "decay": each, "write_strength": each}
+    else:
+        heads = {"head": spec.heads, "head_dim": spec.head_dim}
+        shared = {"head": spec.kv_heads, "head_dim": spec.head_dim}
+        keys = {"head": spec.heads, "key_position": None}
+        found = {"q": heads, "k": shared, "v": shared, "scores": keys, "pattern": keys}
+        if spec.qk_norm != "none":
+            found |= {"q_unnormed": heads, "k_unnormed": shared}
+    return found | {"z": heads, "head_out": {"head": heads["head"], "embed": spec.width}}
+
+
+def mlp_sites(spec, how):
+    if not hasattr(how, "experts"):
+        return {site: {"neuron": spec.neurons} for site in ("mlp_pre", "mlp_post")}
+    experts, stream = {"expert": how.experts}, {"embed": spec.width}
+    found = dict.fromkeys(("mlp_pre", "mlp_post"), experts | {"neuron": how.neurons})
+    found |= {"router_logits": experts, "router_weights": experts, "expert_out": experts | stream}
+    return found | ({"shared_out": stream} if how.shared_neurons else {})
+
+
 @functools.cache
-def sites_of(spec):
-    """Each site of a model, with the sizes of its axes after `position`. None is one per token."""
-    stream, neurons = {"embed": spec.width}, {"neuron": spec.neurons}
-    heads = {"head": spec.heads, "head_dim": spec.head_dim}
-    shared = {"head": spec.kv_heads, "head_dim": spec.head_dim}
-    keys = {"head": spec.heads, "key_position": None}
-    found = {"z": heads, "mlp_post": neurons, "q": heads, "k": shared, "v": shared}
-    found |= {"scores": keys, "pattern": keys, "mlp_pre": neurons}
-    found |= {"head_out": {"head": spec.heads, "embed": spec.width}}
+def sites_at(spec, layer):
+    """Each site of a layer, with the sizes of its axes after `position`. None is one per token."""
+    stream = {"embed": spec.width}
+    if layer is None:
+        return dict.fromkeys(("embed", "final_norm"), stream)
+    found = mixer_sites(spec, spec.mixers[layer])
+    found |= mlp_sites(spec, spec.mlps[layer] if spec.mlps else None)
     found |= dict.fromkeys(("resid_pre", "attn_in", "attn_out", "mlp_in", "mlp_out"), stream)
-    found |= dict.fromkeys(("resid_post", "embed", "final_norm"), stream)
-    if not spec.parallel:
-        found["resid_mid"] = stream
-    if spec.qk_norm != "none":
-        found |= {"q_unnormed": heads, "k_unnormed": shared}
+    found |= dict.fromkeys(("resid_post", *["resid_mid"] * (not spec.parallel)), stream)
     return found | {each.name: {"feature": each.size} for each in spec.dictionaries}
 
 
-def layers_of(spec, site):
-    return [None] if site in ("embed", "final_norm") else list(range(spec.layers))
+def layers_of(spec, site, axes=()):
+    """The layers that have a site, with all of some axes within a token."""
+    layers = (layer for layer in (None, *range(spec.layers)) if site in sites_at(spec, layer))
+    return [layer for layer in layers if {*axes} <= {*sites_at(spec, layer)[site]}]
+
+
+def widest(spec, site, layers):
+    """The axes that a site has in any of some layers, each at its largest size there."""
+    each = [sites_at(spec, layer)[site] for layer in layers]
+    return {a: max(sizes.get(a) or 0 for sizes in each) or None for a in max(each, key=len)}
+
+
+def differs(spec, site, layers, axis):
+    """Whether an axis has several sizes in some layers, or only some of them have it."""
+    return len({sites_at(spec, layer)[site].get(axis, 0) for layer in layers}) > 1
+
+
+@functools.cache
+def sites_of(spec):
+    """Each site of a model, at its `widest`."""
+    names = (site for layer in (*range(spec.layers), None) for site in sites_at(spec, layer))
+    return {site: widest(spec, site, layers_of(spec, site)) for site in names}
+
+
+def is_irregular(spec, site):
+    """Whether the layers differ in a site, or in having it."""
+    return len({str(sites_at(spec, layer).get(site)) for layer in range(spec.layers)}) > 1
+
+
+def within_token(axes):
+    return [axis for axis in axes if axis not in ("layer", "prompt", "position")]
 
 
 @dataclass(frozen=True)
@@ -97,7 +145,7 @@ class Point:
 
     @functools.cached_property
     def sizes(self):
-        features = sites_of(self.spec)[self.site]
+        features = sites_at(self.spec, self.layer)[self.site]
         return {"position": self.count} | {a: n or self.count for a, n in features.items()}
 
     def tokens(self, position):
@@ -111,8 +159,11 @@ class Point:
         return np.full(tuple(self.sizes.values()), flag)
 
     def only(self, axis, indices):
+        """The entries at some indices of an axis. Those that this layer lacks are left out."""
         found = self.everywhere(False)
-        found.swapaxes(0, list(self.sizes).index(axis))[list(indices)] = True
+        if axis in self.sizes:
+            indices = [i for i in indices if axis not in UNITS or i < self.sizes[axis]]
+            found.swapaxes(0, list(self.sizes).index(axis))[indices] = True
         return found
 
 
@@ -140,10 +191,17 @@ class Array:
             raise Refused("values that could count from either end")
 
     def at(self, point):
-        """Its part for one point, with 0 for the tokens that follow the prompt."""
+        """Its part for one point, with 0 for the tokens that follow the prompt.
+
+        A smaller layer takes the first entries of an axis, and one that lacks the axis the first.
+        """
         data, length = self.data, len(point.prompt)
         fixed = {"layer": point.layer, "prompt": point.prompt.row}
-        data = data[tuple(fixed.get(axis, slice(None)) for axis in self.sizes)]
+        if self.sizes.get("layer", point.spec.layers) < point.spec.layers:
+            fixed["layer"] = layers_of(point.spec, point.site).index(point.layer)
+        fixed |= {axis: 0 for axis in within_token(self.sizes) if axis not in point.sizes}
+        cuts = {axis: slice(n) for axis, n in point.sizes.items() if axis not in TOKEN_AXES}
+        data = data[tuple((cuts | fixed).get(axis, slice(None)) for axis in self.sizes)]
         axes = [axis for axis in self.sizes if axis not in fixed]
         for axis in self.token_axes:
             tokens = range(length) if self.counts_from_start else range(-length, 0)
@@ -201,6 +259,11 @@ class Selection:
             if at.flags is not None:
                 at.flags.check(lengths)
 
+    def check_layers(self, spec):
+        """Raises `Refused` if it asks a layer for what that layer lacks."""
+        for at, _ in self.leaves():
+            at.check_own_layers(spec)
+
     def mask(self, point):
         return np.any([point.everywhere(False), *self.entries(point).values()], 0)
 
@@ -230,10 +293,36 @@ class At(Selection):
     def leaves(self, negated=False):
         return [(self, negated)]
 
+    @property
+    def axes(self):
+        """The axes that it narrows."""
+        return {*self.given, *(self.flags.sizes if self.flags else ())}
+
+    @property
+    def names_layers(self):
+        """Whether all that it holds of attention's weights lies in layers that it names."""
+        return "layer" in self.axes or self.site not in KEYED_SITES
+
+    def layers(self, spec):
+        return [layer % spec.layers for layer in self.listed("layer")]
+
+    def check_own_layers(self, spec):
+        having = layers_of(spec, self.site, within_token(self.axes))
+        layers = self.layers(spec) or having
+        if not {*layers} <= {*having}:
+            raise Refused("a layer that lacks the site or an axis")
+        for axis in {*UNITS} & set(self.given):
+            if max(self.listed(axis)) >= widest(spec, self.site, layers)[axis]:
+                raise Refused("an index that none of the layers has")
+            if min(self.listed(axis)) < 0 and differs(spec, self.site, layers, axis):
+                raise Refused("counting from the ends of axes that differ")
+
     def inside(self, point):
+        if not {*within_token(self.axes)} <= {*point.sizes}:
+            return {}
         mask = point.everywhere(True)
-        if "layer" in self.given:
-            mask &= point.layer in [i % point.spec.layers for i in self.listed("layer")]
+        if "layer" in self.given and point.layer not in self.layers(point.spec):
+            return {}
         for axis in {*UNITS} & set(self.given):
             mask &= point.only(axis, self.listed(axis))
         if keys := [point.tokens(point.prompt.own(key)) for key in self.listed("key_position")]:
@@ -256,6 +345,10 @@ class Not(Selection):
     @property
     def sites(self):
         return self.part.sites
+
+    @property
+    def names_layers(self):
+        return not self.sites & KEYED_SITES
 
     def leaves(self, negated=False):
         return self.part.leaves(not negated)
@@ -281,6 +374,10 @@ class Or(Pair):
     def sites(self):
         return self.a.sites | self.b.sites
 
+    @property
+    def names_layers(self):
+        return self.a.names_layers and self.b.names_layers
+
     def inside(self, point):
         return either(self.a.entries(point), self.b.entries(point))
 
@@ -292,6 +389,10 @@ class And(Pair):
     @property
     def sites(self):
         return self.a.sites & self.b.sites
+
+    @property
+    def names_layers(self):
+        return self.a.names_layers or self.b.names_layers
 
     def inside(self, point):
         return both(self.a.entries(point), self.b.entries(point))

@@ -45,6 +45,18 @@ class Cells:
         _, listed = self.tokens.get("position", (None, False))
         return replace(edit, where=sel.Cell(where, index, listed))
 
+    def exists(self, index):
+        """Whether a cell's layer, or else any selected one, has its head or other units."""
+        spec, units = self.world.spec, set(index) & set(sel.UNITS)
+        sizes = [
+            sel.sites_at(spec, layer).get(site)
+            for site in self.where.sites
+            for layer in (
+                [index["layer"]] if "layer" in index else self.world.layers(self.where, site)
+            )
+        ]
+        return any(each and all(index[a] < each.get(a, 0) for a in units) for each in sizes)
+
     @cached_property
     def tokens(self):
         """By swept axis of tokens: its positions by label, and if the selection lists them."""

@@ -1,5 +1,6 @@
 """Runs an example through the package, and compares what it gives with the plain reference."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -23,13 +24,33 @@ ROUNDING = 1e-4
 # In a mixed sweep, each logit that a metric adds up may also be off by this share of the largest
 # change that the cell makes to any logit: twice the 1% that is typical.
 MIXED_SHARE = 0.02
+TIE = 2e-5  # between two router logits, and as a share of their size
 STEP = 1e-7  # of a finite difference
 SWEEPS = {"sweep": ji.sweep, "attribute": ji.attribute, "path_patch": ji.circuits.path_patch}
 
 
+class Tied(Exception):
+    """Two experts are so nearly tied for a token that float32 may rightly choose the other."""
+
+
+class UntiedPlain(Plain):
+    """The reference, which raises `Tied` where rounding could change the routing."""
+
+    def experts(self, layer, x, hook):
+        def watched(site, value):
+            value = hook(site, value)
+            if site == "router_logits":
+                last, following = np.sort(-value).T[self.spec.mlps[layer].chosen - 1 :][:2]
+                if (following - last < TIE * (1 + abs(last))).any():
+                    raise Tied
+            return value
+
+        return super().experts(layer, x, watched)
+
+
 @functools.cache
 def _plain_model(family, dictionaries, dtype):
-    return Plain(spelling.model(family, dictionaries, dtype))
+    return UntiedPlain(spelling.model(family, dictionaries, dtype))
 
 
 def plain_model(world):
@@ -37,8 +58,14 @@ def plain_model(world):
 
 
 def check(example, most_cells=CELLS_CHECKED):
-    """Gives "compared", "refused" or "no reference", if the package did right."""
-    example = with_likely_answers(example)
+    """Gives "compared", "refused" or "no reference", if the package did right.
+
+    An entry whose routing is tied has no reference. If most are such, it gives "tied".
+    """
+    try:
+        example = with_likely_answers(example)
+    except Tied:
+        return "tied"
     # Values of one position go wherever they are put, so there is then nothing to compare with.
     binding = [
         reason
@@ -59,9 +86,21 @@ def check(example, most_cells=CELLS_CHECKED):
         return "no reference"
     if example.tool in SWEEPS:
         check_coordinates(example, result)
-        check_cells(example, result, most_cells)
+        comparisons = cell_comparisons(example, result, most_cells)
     else:
-        check_prompts(example, result)
+        comparisons = (
+            functools.partial(check_prompt, example, result, prompt)
+            for prompt in example.world.prompts
+        )
+    outcomes = collections.Counter(map(outcome, comparisons))
+    return "tied" if outcomes["tied"] > outcomes["compared"] else "compared"
+
+
+def outcome(compare):
+    try:
+        compare()
+    except Tied:
+        return "tied"
     return "compared"
 
 
@@ -140,14 +179,13 @@ def score(example, prompt, run, unedited):
     return plain_metrics.score(metric.name, prompt.tokens, *answers, run, unedited)
 
 
-def check_prompts(example, result):
-    for prompt in example.world.prompts:
-        run = runner(example, prompt, example.edits)
-        if example.tool == "run":
-            logits = result[prompt.row, -len(prompt) :]
-            np.testing.assert_allclose(logits, run(()), atol=ROUNDING, rtol=ROUNDING)
-        else:
-            check_score(result[prompt.row], example, prompt, run, runner(example, prompt, []))
+def check_prompt(example, result, prompt):
+    run = runner(example, prompt, example.edits)
+    if example.tool == "run":
+        logits = result[prompt.row, -len(prompt) :]
+        np.testing.assert_allclose(logits, run(()), atol=ROUNDING, rtol=ROUNDING)
+    else:
+        check_score(result[prompt.row], example, prompt, run, runner(example, prompt, []))
 
 
 def check_score(value, example, prompt, run, unedited, share=0.0):
@@ -184,32 +222,38 @@ def check_coordinates(example, result):
     world, cells = example.world, example.cells
     assert result.dims == (*cells.dims, "prompt")
     for axis in {"layer", *sel.UNITS} & set(result.dims):
-        size, labels = world.common_sizes(cells.where.sites)[axis], result[axis].values.tolist()
+        size, labels = world.common_sizes(cells.where)[axis], result[axis].values.tolist()
         for index in set(range(size)) - set(labels):
             assert not world.touched(cells.edit({axis: index}).where, example.is_followed)
         if isinstance(cells.where, sel.At):
-            listed = [index % size for index in cells.where.listed(axis) or range(size)]
+            site, every = cells.where.site, range(size)
+            if axis == "layer" and sel.is_irregular(world.spec, site):
+                every = sorted(world.layers(cells.where, site))
+            listed = [index % size for index in cells.where.listed(axis) or every]
             assert labels == list(dict.fromkeys(listed))
     for axis, (by_label, _) in cells.tokens.items():
         assert list(map(str, result[axis].values)) == list(by_label)
 
 
-def check_cells(example, result, most_cells):
+def cell_comparisons(example, result, most_cells):
+    """Checks the baseline and which cells are NaN, and yields a check for each other entry."""
     world, cells = example.world, example.cells
     base_runs = [runner(example, prompt, example.background) for prompt in world.prompts]
     for prompt, unedited in zip(world.prompts, base_runs, strict=True):
-        check_score(result.baseline.values[prompt.row], example, prompt, unedited, unedited)
+        with contextlib.suppress(Tied):
+            check_score(result.baseline.values[prompt.row], example, prompt, unedited, unedited)
     for place in some_places(result, most_cells):
         index = dict(zip(result.dims, place, strict=False))
         index |= {a: int(result[a].values[index[a]]) for a in index if a not in cells.tokens}
         edit = cells.edit(index)
-        is_inside = "k" in index or world.touched(edit.where, example.is_followed)
+        is_inside = world.touched(edit.where, example.is_followed)
+        is_inside = is_inside or ("k" in index and cells.exists(index))
         for prompt, unedited in zip(world.prompts, base_runs, strict=True):
             value = result.values[(*place, prompt.row)]
             if not is_inside or edit.where.lacking(prompt):
                 assert np.isnan(value), f"cell {index} lies outside prompt {prompt.row}"
             else:
-                check_cell(value, example, prompt, edit, unedited)
+                yield functools.partial(check_cell, value, example, prompt, edit, unedited)
 
 
 def some_places(result, count):
@@ -227,5 +271,7 @@ def check_cell(value, example, prompt, edit, unedited):
     if example.tool == "path_patch":
         plain, path = plain_model(example.world), (example.to, example.through_mlps)
         run = functools.partial(ref.path_logits, plain, prompt, edit, *path, example.background)
-    share = MIXED_SHARE if example.world.dtype == "mixed" else 0
+    # A model with experts never takes the difference form.
+    has_experts = "expert_out" in sel.sites_of(example.world.spec)
+    share = MIXED_SHARE if example.world.dtype == "mixed" and not has_experts else 0
     return check_score(value, example, prompt, functools.cache(run), unedited, share)

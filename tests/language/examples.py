@@ -8,24 +8,30 @@ import random
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import plain_edits as ref
 import plain_selections as sel
 import tiny
 from language import cells, grammar, spelling
 
 # One round. A short run takes the first two lines, which sweep every site.
 TOOLS = (
-    *["sweep"] * 22,
-    *[*["attribute", "path_patch", "measure", "attribute", "run"] * 4, "attribute", "measure"],
-    *[*["measure", "run", "path_patch"] * 7, "run"],
+    *["sweep"] * 28,
+    *[*["attribute", "path_patch", "measure", "attribute", "run"] * 3, "path_patch"],
+    *[*["measure", "run", "path_patch"] * 6, *["attribute", "measure"] * 2],
 )
 SHORT_RUN = 44
-SENDERS = ("z", "mlp_post", "head_out", "attn_out", "mlp_out", "embed")
-RECEIVERS = ("q", "k", "v", "mlp_post", "final_norm")
-# "neurons" and "features" are swept one at a time, which has a fast path of its own.
+SENDERS = ("z", "mlp_post", "head_out", "attn_out", "mlp_out", "embed", "expert_out", "shared_out")
+RECEIVERS = (
+    *("q", "k", "v", "mlp_post", "final_norm"),
+    *("decay", "write_strength", "router_logits", "expert_out", "shared_out"),
+)
+# "neurons" and "features" are swept one at a time, which has a fast path of its own. In a short
+# run, each site falls to a family that has it.
 SITES = (
     *("embed", "resid_pre", "q_unnormed", "attn_in", "q", "k", "k_unnormed", "v", "scores"),
-    *("features", "pattern", "z", "head_out", "attn_out", "mlp_in", "resid_mid", "mlp_pre"),
-    *("mlp_post", "mlp_out", "neurons", "resid_post", "final_norm"),
+    *("features", "pattern", "decay", "shared_out", "router_logits", "router_weights"),
+    *("expert_out", "mlp_pre", "mlp_post", "mlp_out", "neurons", "resid_post", "final_norm"),
+    *("z", "head_out", "attn_out", "mlp_in", "resid_mid", "write_strength"),
 )
 # These magnify a logit's error without bound, so sweeps in mixed precision do without them.
 STEEP_METRICS = ("indirect_effect", "accuracy", "normalized_logit")
@@ -61,6 +67,13 @@ class Example:
         """Each edit that the package must refuse, with a reason."""
         applied = [*self.background, *(self.cells.by_tokens() if self.over else self.edits)]
         refusals = []
+        for edit in [*self.background, *self.edits]:
+            try:
+                self.world.check_edit(edit)
+            except sel.Refused as reason:
+                return [(edit, reason)]
+        if self.to is not None and (reason := self.barred_path()):
+            return [(None, sel.Refused(reason))]
         for edit in applied:
             for point in self.world.points(edit.where, self.is_followed):
                 try:
@@ -73,6 +86,14 @@ class Example:
         except sel.Refused as reason:
             refusals.append((None, reason))
         return refusals
+
+    def barred_path(self):
+        spec, to = self.world.spec, self.to
+        if {*self.world.layers(to, "mlp_post")} & {*sel.layers_of(spec, "expert_out")}:
+            return "a path to an expert's neurons"
+        if "expert_out" in to.sites and "mlp_post" in self.edits[0].where.sites:
+            return "a path that the held neurons would block"
+        return None
 
 
 def sweep_of(family, edit, metric, over, several_tokens=False, lengths=(5, 3, 4)):
@@ -88,31 +109,36 @@ def sweep_of(family, edit, metric, over, several_tokens=False, lengths=(5, 3, 4)
     )
 
 
-def model_of(number, seed=0):
+def model_of(number, seed=0, families=tiny.FAMILIES):
     """An example's family, dictionaries and dtype. Half have dictionaries, and half are mixed."""
     round_ = number // len(TOOLS)
-    family = (number + round_) % len(tiny.FAMILIES)
+    family = (number + round_) % len(families)
     variant = (family + round_ + seed) % 4
     dictionaries = list(spelling.DICTIONARIES)[(family + seed) % len(spelling.DICTIONARIES)]
     dtype = "mixed" if variant in (1, 2) else "float32"
-    return tiny.FAMILIES[family], dictionaries if variant in (1, 3) else None, dtype
+    return families[family], dictionaries if variant in (1, 3) else None, dtype
 
 
-def example(number, seed=0):
-    """Of the examples that must be refused, most are drawn again, since they compare no value."""
-    rng, tool = random.Random(f"{seed} {number}"), TOOLS[number % len(TOOLS)]
-    turn = seed + number + number // len(TOOLS) * 3
-    model = _, dictionaries, dtype = model_of(number, seed)
+def example(number, seed=0, families=tiny.FAMILIES, attempt=0):
+    """Of the examples that must be refused, most are drawn again, since they compare no value.
+
+    Each further `attempt` gives another call of the same tool on the same model.
+    """
+    rng, tool = random.Random(f"{seed} {number}" + " again" * attempt), TOOLS[number % len(TOOLS)]
+    turn = seed + number + number // len(TOOLS) * 3 + attempt
+    model = _, dictionaries, dtype = model_of(number, seed, families)
     # Faults hide where features meet, so a model with two of them mostly gets all the others.
     is_crowded = dictionaries is not None and dtype == "mixed" and grammar.often(rng, 0.7)
     may_be_refused = (number >= SHORT_RUN or tool != "sweep") and grammar.often(rng, 0.3)
+    # Few families have delta layers or experts, so theirs come up more often than in turn.
+    favours_own = (number >= SHORT_RUN or tool != "sweep") and grammar.often(rng, 0.5)
     while True:
-        drawn = draw(rng, tool, model, turn, is_crowded)
+        drawn = draw(rng, tool, model, turn, is_crowded, favours_own)
         if may_be_refused or not drawn.refusals:
             return drawn
 
 
-def draw(rng, tool, model, turn, is_crowded):
+def draw(rng, tool, model, turn, is_crowded, favours_own):
     """`turn` chooses the site, the kind of edit and the metric."""
     dtype = model[-1]
     is_ragged = is_crowded or grammar.often(rng, 0.55)
@@ -120,9 +146,12 @@ def draw(rng, tool, model, turn, is_crowded):
     world = grammar.World(*model, grammar.prompt_list(rng, lengths))
 
     sites = [*sel.sites_of(world.spec), "scores", "pattern"]
+    senders = [site for site in SENDERS if site in sites]
     kinds = ["patch" if (kind, tool) == ("apply", "path_patch") else kind for kind in grammar.KINDS]
-    site, unit = site_of(rng, world, SENDERS if tool == "path_patch" else SITES, turn)
-    other_sites = () if unit else SENDERS if tool == "path_patch" else sites
+    rota = senders if tool == "path_patch" else SITES
+    own = [site for site in rota if is_unusual(world.spec, site)] if favours_own else []
+    site, unit = site_of(rng, world, own or rota, turn)
+    other_sites = () if unit else senders if tool == "path_patch" else sites
     where = grammar.selection(rng, world, site, other_sites)
     while is_crowded and not has_mask(where):
         where = grammar.selection(rng, world, site, other_sites)
@@ -138,6 +167,8 @@ def draw(rng, tool, model, turn, is_crowded):
         drawn = replace(drawn, metric=grammar.metric(rng, names[turn % len(names)], several_tokens))
     if tool in ("run", "measure"):
         more += [grammar.misplaced(rng, world, where)] if grammar.often(rng, 0.1) else []
+        if sel.is_irregular(world.spec, site) and grammar.often(rng, 0.3):
+            more.append(ref.Zero(grammar.selection(rng, world, site, may_miss=True)))
         return replace(drawn, edits=rng.sample(edits + more, 1 + len(more)))
     return as_sweep(rng, replace(drawn, background=more), unit, kinds)
 
@@ -152,9 +183,16 @@ def as_sweep(rng, drawn, unit, kinds):
     drawn = replace(drawn, edits=drawn.edits + second, over=over, memory=memory)
     drawn = replace(drawn, compiles_less=grammar.often(rng, 0.8))
     if drawn.tool == "path_patch":
-        to = grammar.selection(rng, world, rng.choice(RECEIVERS), RECEIVERS)
+        receivers = [site for site in RECEIVERS if site in sel.sites_of(world.spec)]
+        to = grammar.selection(rng, world, rng.choice(receivers), receivers)
         return replace(drawn, to=to, through_mlps=grammar.often(rng, 0.5))
     return replace(drawn, chunk=rng.choice([1, 2, 5]) if grammar.often(rng, 0.2) else None)
+
+
+def is_unusual(spec, site):
+    """Whether a site has experts, or the layers differ in it."""
+    sizes = sel.sites_of(spec).get(site, {})
+    return "expert" in sizes or sel.is_irregular(spec, site) or (site == "shared_out" and sizes)
 
 
 def site_of(rng, world, rota, turn):
@@ -192,8 +230,7 @@ def in_few_layers(rng, world, site):
     may_be_several = grammar.often(rng, 0.3)
     while True:
         where = grammar.selection(rng, world, site)
-        layers = {point.layer for point in world.points(where, True) if where.mask(point).any()}
-        if may_be_several or len(layers) == 1:
+        if may_be_several or len(world.layers(where, site)) == 1:
             return where
 
 

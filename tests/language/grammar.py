@@ -5,6 +5,7 @@ spelling.py, and draw it here. Each function draws from a `random.Random`. Shape
 since compiling is most of the cost.
 """
 
+import functools
 from dataclasses import dataclass
 
 import plain_edits as ref
@@ -66,17 +67,53 @@ class World:
     def feature_sites(self):
         return sorted({each.name for each in self.spec.dictionaries})
 
-    def sizes(self, site):
-        """Each axis of a site, with the padding."""
-        width = max(self.lengths)
-        sizes = {"layer": self.spec.layers} if sel.layers_of(self.spec, site) != [None] else {}
+    def sizes(self, site, layers=None):
+        """Each axis of a site, with the padding, at its largest in some layers or in all."""
+        width, layers = max(self.lengths), layers or sel.layers_of(self.spec, site)
+        sizes = {"layer": self.spec.layers} if layers != [None] else {}
         sizes |= {"prompt": len(self.prompts), "position": width}
-        return sizes | {axis: n or width for axis, n in sel.sites_of(self.spec)[site].items()}
+        return sizes | {a: n or width for a, n in sel.widest(self.spec, site, layers).items()}
 
-    def common_sizes(self, sites):
-        """The axes that all of some sites have, at one size."""
-        first, *rest = map(self.sizes, sorted(sites))
+    def layers(self, where, site):
+        """The layers in which a selection has an entry of a site."""
+        points = (point for point in self.points(where, True) if point.site == site)
+        return list(dict.fromkeys(point.layer for point in points if where.mask(point).any()))
+
+    def spanned_sizes(self, where, site):
+        """A site's sizes in a selection's layers. One that every part lists counts, if empty."""
+        if not sel.is_irregular(self.spec, site):
+            return self.sizes(site)
+        lists = [[] if no else at.layers(self.spec) for at, no in where.leaves() if at.site == site]
+        agree = all(listed == lists[0] for listed in lists)
+        return self.sizes(site, lists[0] if agree and lists[0] else self.layers(where, site))
+
+    def common_sizes(self, where):
+        """The axes that all of a selection's sites have, at one size."""
+        first, *rest = (self.spanned_sizes(where, site) for site in sorted(where.sites))
         return {a: n for a, n in first.items() if all(other.get(a) == n for other in rest)}
+
+    def uneven_axes(self, where):
+        """The axes along which the selected layers differ."""
+        sites = (site for site in where.sites if sel.is_irregular(self.spec, site))
+        layers = {site: self.layers(where, site) for site in sites}
+        return {
+            axis
+            for site in layers
+            for axis in self.sizes(site)
+            if sel.differs(self.spec, site, layers[site], axis)
+        }
+
+    def check_edit(self, edit):
+        """Raises `Refused` if the layers' differences leave an edit without a meaning."""
+        where = edit.where
+        where.check_layers(self.spec)
+        is_partial = sel.is_irregular(self.spec, "pattern")
+        if is_partial and has_keys(where) and not where.names_layers:
+            raise sel.Refused("a knockout that delta layers would not obey")
+        for field in ("value", "weight", "subspace", "directions"):
+            axes = getattr(getattr(edit, field, None), "sizes", {})
+            if axes and "layer" not in axes and self.uneven_axes(where) & set(axes):
+                raise sel.Refused("one array for layers that differ")
 
     def expanded(self, position):
         """A span as each of its tokens, in a list."""
@@ -145,13 +182,16 @@ def some_axes(rng, sizes):
     return {axis: sizes[axis] for axis in axes}
 
 
-def mask(rng, world, site):
+def mask(rng, world, site, axes, layers):
     """One in ten may flag tokens that a prompt lacks, and one in ten comes from a recording."""
-    sizes = world.sizes(site)
-    axes = some_axes(rng, sizes) | ({"position": sizes["position"]} if often(rng, 0.3) else {})
-    if often(rng, 0.1):
-        return sel.Mask(axes, seed(rng), from_recording=True)
-    return sel.Mask(axes, seed(rng), fitted_to=() if often(rng, 0.1) else world.lengths)
+    sizes, whole = world.sizes(site, layers), world.sizes(site)
+    sizes = {axis: sizes[axis] for axis in axes}
+    from_recording = often(rng, 0.1) and all(whole[axis] == sizes[axis] for axis in axes)
+    if "layer" in axes and (from_recording or often(rng, 0.5)):
+        sizes["layer"] = len(sel.layers_of(world.spec, site))  # just those that have the site
+    if from_recording:
+        return sel.Mask(sizes, seed(rng), from_recording=True)
+    return sel.Mask(sizes, seed(rng), fitted_to=() if often(rng, 0.1) else world.lengths)
 
 
 def one_or_several(rng, draw):
@@ -166,14 +206,27 @@ def position(rng, world):
 
 
 def box(rng, world, site):
-    sizes, given = world.sizes(site), {}
-    for axis in ("layer", *sel.UNITS):
-        if (size := sizes.get(axis)) and often(rng, 0.5):
-            given[axis] = one_or_several(rng, lambda size=size: rng.randrange(-size, size))
+    """A few name a layer that lacks the site, or count from the ends of axes that differ."""
+    spec, sizes, given, masked = world.spec, world.sizes(site), {}, []
+    units = [axis for axis in sel.UNITS if axis in sizes and often(rng, 0.5)]
+    if often(rng, 0.2):
+        masked = list(dict.fromkeys([*some_axes(rng, sizes), *["position"] * often(rng, 0.3)]))
+    layers = sel.layers_of(spec, site, sel.within_token(units + masked))
+    needs_layer = site in sel.KEYED_SITES and len(layers) < spec.layers
+    if "layer" in sizes and often(rng, 0.9 if needs_layer else 0.5):
+        among = range(spec.layers) if often(rng, 0.05) else layers
+        given["layer"] = one_or_several(
+            rng, lambda: rng.choice(among) - spec.layers * often(rng, 0.5)
+        )
+        layers = [i for i in sel.At(site, given).layers(spec) if i in layers] or layers
+    for axis in units:
+        size = world.sizes(site, layers)[axis]
+        least = 0 if sel.differs(spec, site, layers, axis) and often(rng, 0.9) else -size
+        given[axis] = one_or_several(rng, functools.partial(rng.randrange, least, size))
     for axis in sel.TOKEN_AXES:
         if axis in sizes and often(rng, 0.5):
             given[axis] = one_or_several(rng, lambda: position(rng, world))
-    at = sel.At(site, given, mask(rng, world, site) if often(rng, 0.2) else None)
+    at = sel.At(site, given, mask(rng, world, site, masked, layers) if masked else None)
     return sel.PromptOnly.of(at) if "position" not in given and often(rng, 0.15) else at
 
 
@@ -190,11 +243,26 @@ def combination(rng, world, sites, depth=2):
     return both if both.sites else a
 
 
-def selection(rng, world, site, other_sites=()):
-    """At `site`, and maybe at another. It selects a prompt's token, or names generated ones."""
+def is_in_layers(world, where):
+    try:
+        where.check_layers(world.spec)
+    except sel.Refused:
+        return False
+    return True
+
+
+def selection(rng, world, site, other_sites=(), may_miss=False):
+    """At `site`, and maybe at another. It selects a prompt's token, or names generated ones.
+
+    With `may_miss`, it may instead ask a layer for what that layer lacks.
+    """
     sites = [site, rng.choice(other_sites)] if other_sites and often(rng, 0.3) else [site]
     while True:
         where = combination(rng, world, sites)
+        if not is_in_layers(world, where):
+            if site in where.sites and may_miss:
+                return where
+            continue
         names_generated = all(map(where.names_generated, where.sites))
         if site in where.sites and world.touched(where, names_generated) == where.sites:
             return where
@@ -202,9 +270,9 @@ def selection(rng, world, site, other_sites=()):
 
 def directions(rng, world, where):
     """Vectors along the sites' last axis, or None if they have none in common."""
-    lasts = {list(world.sizes(site).items())[-1] for site in where.sites}
+    lasts = {list(world.spanned_sizes(where, site).items())[-1] for site in where.sites}
     (axis, size), *others = lasts
-    if others or axis == "key_position":
+    if others or axis == "key_position" or (axis in world.uneven_axes(where) and often(rng, 0.9)):
         return None
     several = {"direction": 2} if often(rng, 0.5) else {}
     return sel.Array(several | {axis: size}, seed(rng))
@@ -213,7 +281,7 @@ def directions(rng, world, where):
 def operand(rng, world, where):
     if often(rng, 0.5):
         return rng.choice([0.5, -1.5])
-    sizes = world.common_sizes(where.sites)
+    sizes = world.common_sizes(where)
     sizes.pop("key_position", None)
     # An axis that the selection lists in full, and out of order, could be read in two ways.
     lists = [(axis, at.listed(axis)) for at, _ in where.leaves() for axis in at.given]
@@ -221,11 +289,13 @@ def operand(rng, world, where):
     axes = some_axes(rng, {axis: size for axis, size in sizes.items() if axis not in listed})
     if "position" in axes and often(rng, 0.7):
         axes["prompt"] = sizes["prompt"]
+    if world.uneven_axes(where) & set(axes) and "layer" in {*sizes} - listed and often(rng, 0.9):
+        axes["layer"] = sizes["layer"]
     return sel.Array(axes, seed(rng))
 
 
 def has_keys(where):
-    return bool(where.sites & {"scores", "pattern"})
+    return bool(where.sites & sel.KEYED_SITES)
 
 
 def patch(rng, world, where):
@@ -297,7 +367,7 @@ def edit(rng, world, where, kinds=KINDS):
 
 def over(rng, world, where):
     """Axes to sweep, of which one may be a list of selections to take as cells."""
-    sizes, has_given = world.common_sizes(where.sites), often(rng, 0.3)
+    sizes, has_given = world.common_sizes(where), often(rng, 0.3)
     axes = [axis for axis in (*sel.TOKEN_AXES, "layer", *sel.UNITS) if axis in sizes]
     # A sweep has no cell for the generated tokens.
     if any(map(where.names_generated, where.sites)):
@@ -311,6 +381,7 @@ def over(rng, world, where):
     if axes and not has_given:
         return tuple(axes)
     cells = [combination(rng, world, sorted(where.sites), 1) for _ in range(rng.randint(1, 3))]
+    cells = [cell for cell in cells if is_in_layers(world, cell)]
     cells = [cell for cell in cells if world.touched(sel.And(where, cell))]
     if "position" in axes:
         cells = [cell for cell in cells if not any(map(cell.names_generated, cell.sites))]

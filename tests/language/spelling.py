@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import json
+import types
 
 import jax
 import jax.numpy as jnp
@@ -37,15 +38,28 @@ DICTIONARIES = {
 }
 
 
+def codings(spec, dictionaries):
+    """One kind of `DICTIONARIES`. Experts have no single row of neurons for one to read."""
+    moved = {"mlp_post": "mlp_out"} if "expert_out" in sel.sites_of(spec) else {}
+    return {
+        name: options | {"site": moved.get(options["site"], options["site"])}
+        for name, options in DICTIONARIES.get(dictionaries, {}).items()
+    }
+
+
 @functools.cache
 def model(family, dictionaries, dtype):
     """A family's tiny model, with one kind of `DICTIONARIES` in every layer, or with none."""
     loaded = tiny.load(family) if dtype == "float32" else ji.load(tiny.folder(family), dtype=dtype)
-    for name, options in DICTIONARIES.get(dictionaries, {}).items():
-        for layer in range(loaded.spec.layers):
-            loaded = loaded.attach(
-                tiny.dictionary(loaded, layer=layer, size=FEATURES, **options), name
+    bare = loaded.spec
+    for name, options in codings(bare, dictionaries).items():
+        for layer in range(bare.layers):
+            heads, head_dim = sel.sites_at(bare, layer)["z"].values()
+            alike = types.SimpleNamespace(
+                spec=dataclasses.replace(bare, heads=heads, head_dim=head_dim)
             )
+            dictionary = tiny.dictionary(alike, layer=layer, size=FEATURES, **options)
+            loaded = loaded.attach(dictionary, name)
     return loaded
 
 
@@ -53,11 +67,11 @@ def model(family, dictionaries, dtype):
 def spec(family, dictionaries):
     """What the reference reads of that model's spec, with no model loaded."""
     plain = make_spec(json.loads((tiny.folder(family) / "config.json").read_text()))
-    codings = [
+    attached = [
         Coding(name, options["site"], options.get("writes", options["site"]), FEATURES)
-        for name, options in DICTIONARIES.get(dictionaries, {}).items()
+        for name, options in codings(plain, dictionaries).items()
     ]
-    return dataclasses.replace(plain, dictionaries=tuple(codings))
+    return dataclasses.replace(plain, dictionaries=tuple(attached))
 
 
 def prompts(given):
@@ -150,10 +164,12 @@ def others(world, given):
 
 
 def whole_site(model, site, reordered):
-    sizes = {a: n for a, n in sel.sites_of(model.spec)[site].items() if a in sel.UNITS}
-    if sel.layers_of(model.spec, site) != [None]:
-        sizes["layer"] = model.spec.layers
-    return ji.at(site, **{axis: np.roll(range(n), 1) for axis, n in sizes.items() if reordered})
+    """To list an axis would leave out the layers that lack it, so such a one stays in order."""
+    spec, layers = model.spec, sel.layers_of(model.spec, site)
+    sizes = {a: n for a, n in sel.sites_of(spec)[site].items() if a in sel.UNITS}
+    indices = {a: range(n) for a, n in sizes.items() if sel.layers_of(spec, site, [a]) == layers}
+    indices |= {} if layers == [None] else {"layer": layers}
+    return ji.at(site, **{axis: np.roll(each, 1) for axis, each in indices.items() if reordered})
 
 
 def token_3_everywhere(logits):

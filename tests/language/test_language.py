@@ -1,8 +1,9 @@
 """`run`, `measure`, `sweep`, `attribute` and `path_patch` against the plain reference.
 
 JAXINTERP_EXAMPLES is how many calls to draw, and JAXINTERP_SEED gives another series of them.
-JAXINTERP_SHARD=0/2 runs the first of two shares of the models. An example follows from its number
-and the seed, so one that fails can be run alone by its test's name, with the same variables.
+JAXINTERP_SHARD=0/2 runs the first of two shares of the models, and JAXINTERP_FAMILIES=olmoe,mixtral
+draws on those alone. An example follows from its number and these variables, so one that fails can
+be run alone by its test's name.
 """
 
 import collections
@@ -23,6 +24,8 @@ from jaxinterp.interventions import sites
 EXAMPLES = int(os.environ.get("JAXINTERP_EXAMPLES", examples.SHORT_RUN))
 SEED = int(os.environ.get("JAXINTERP_SEED", "0"))
 SHARD, SHARDS = map(int, os.environ.get("JAXINTERP_SHARD", "0/1").split("/"))
+FAMILIES = os.environ.get("JAXINTERP_FAMILIES", ",".join(tiny.FAMILIES)).split(",")
+MOST_ATTEMPTS = 8  # at an example whose routing is not tied
 MOST_PROGRAMS = 5000  # a long run would otherwise use up the memory maps that Linux allows
 
 pytestmark = pytest.mark.filterwarnings(
@@ -34,7 +37,7 @@ def numbers_by_model():
     """The examples of one model run together, since they share compiled code."""
     by_model = collections.defaultdict(list)
     for number in range(EXAMPLES):
-        by_model["-".join(filter(None, examples.model_of(number, SEED)))].append(number)
+        by_model["-".join(filter(None, examples.model_of(number, SEED, FAMILIES)))].append(number)
     return [
         pytest.param(number, id=f"{number}-{examples.TOOLS[number % len(examples.TOOLS)]}-{model}")
         for model in list(by_model)[SHARD::SHARDS]
@@ -47,9 +50,14 @@ def test_the_package_agrees_with_the_reference(number, record_property):
     if len(jax.extend.backend.get_backend().live_executables()) > MOST_PROGRAMS:
         jax.clear_caches()
         gc.collect()
-    example = examples.example(number, SEED)
-    print(example)
-    record_property("outcome", checks.check(example))
+    for attempt in range(MOST_ATTEMPTS):
+        example = examples.example(number, SEED, FAMILIES, attempt)
+        print(example)
+        outcome = checks.check(example)
+        record_property("outcome", outcome)
+        if outcome != "tied":
+            return
+    pytest.fail("The routing was tied in every attempt, so nothing was compared.")
 
 
 @pytest.fixture(scope="module")
