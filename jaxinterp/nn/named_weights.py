@@ -1,5 +1,6 @@
-"""Read and replace a network's weights under TransformerLens's names."""
+"""Read and replace a network's weights, under TransformerLens's names where it has them."""
 
+import math
 import warnings
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,9 +16,9 @@ from jaxinterp.nn.network import Network
 from jaxinterp.nn.outline import outline
 from jaxinterp.nn.products import wide
 from jaxinterp.nn.sharding import weight_sharding
-from jaxinterp.nn.spec import Spec, outer_shapes
+from jaxinterp.nn.spec import Spec, Weights, outer_shapes
 
-# TransformerLens's name: ours, and the axes in the order that we hold them
+# The public name: the network's, and the axes in the order that we hold them
 _OUTER = {
     "W_E": ("embed", "vocab embed"),
     "W_pos": ("positions", "position embed"),
@@ -39,6 +40,16 @@ _BLOCK = {
     "b_gate": ("gate_bias", "neuron"),
     "b_in": ("up_bias", "neuron"),
     "b_out": ("down_bias", "embed"),
+    "W_z_gate": ("z_gate", "embed head head_dim"),
+    "W_conv": ("convolution", "tap channel"),
+    "W_decay": ("decay", "embed head"),
+    "b_decay": ("decay_bias", "head"),
+    "W_write_strength": ("write_strength", "embed head"),
+    "W_router": ("router", "embed expert"),
+    "W_shared_gate": ("shared_gate", "embed neuron"),
+    "W_shared_in": ("shared_up", "embed neuron"),
+    "W_shared_out": ("shared_down", "neuron embed"),
+    "W_shared_router": ("shared_router", "embed"),
 }
 
 
@@ -66,16 +77,17 @@ def with_weight(network: Network, name: str, value: NamedArray, layer: int | Non
     if name in ("W_E", "W_U"):
         network = _untied(network)
 
-    def held(new: jax.Array, old: jax.Array) -> jax.Array:
+    def changed(weights: Weights, new: jax.Array, number: int | None) -> Weights:
+        old = weights[place.key]
         new = _in_held_type(new.reshape(old.shape), old.dtype, name, mixed=network.mixed)
-        return jax.device_put(new, weight_sharding(network.mesh, network.spec, place.key))
+        sharding = weight_sharding(network.mesh, network.spec, place.key, number)
+        return weights | {place.key: jax.device_put(new, sharding)}
 
     if not place.layers:
-        changed = {place.key: held(data, network.outer[place.key])}
-        return replace(network, outer=network.outer | changed)
+        return replace(network, outer=changed(network.outer, data, None))
     blocks = list(network.blocks)
     for number, part in zip(place.layers, data if layer is None else [data], strict=True):
-        blocks[number] = blocks[number] | {place.key: held(part, blocks[number][place.key])}
+        blocks[number] = changed(blocks[number], part, number)
     return replace(network, blocks=tuple(blocks))
 
 
@@ -86,36 +98,59 @@ def _untied(network: Network) -> Network:
 
 
 def _find(spec: Spec, name: str, layer: int | None) -> _Place:
-    outline(spec).require_parts("model.weight", heads=True, neurons=True)
-    held = {*outer_shapes(spec), *block_shapes(spec, 0), "unembed"}
+    declared = outline(spec)
+    is_known = all(block.has_neurons for block in declared.distinct_blocks)
+    declared.require_parts("model.weight", heads=True, neurons=not is_known)
+    shapes = [block_shapes(spec, number) for number in range(spec.layers)]
+    held = {"unembed"}.union(outer_shapes(spec), *shapes)
     present = {theirs: ours for theirs, ours in (_OUTER | _BLOCK).items() if ours[0] in held}
     if not isinstance(name, str) or name not in _OUTER | _BLOCK:
         raise InputError(f"There is no weight {name!r:.80}. {suggest(name, present)}")
     if name not in present:
         raise InputError(f"This {spec.family} model has no {name}. It has {', '.join(present)}.")
     key, axes = present[name]
-    size = {
-        "vocab": spec.vocab,
-        "position": spec.context,
-        "embed": spec.width,
-        "head": spec.kv_heads if name.endswith(("K", "V")) else spec.heads,
-        "head_dim": spec.head_dim,
-        "neuron": spec.neurons,
-    }
-    axis_sizes = {axis: size[axis] for axis in axes.split()}
     if name in _OUTER:
         if layer is not None:
             raise InputError(f"{name} lies outside the layers. Leave out layer={layer!r}.")
-        return _Place(key, [], axis_sizes)
+        size = {"vocab": spec.vocab, "position": spec.context, "embed": spec.width}
+        return _Place(key, [], {axis: size[axis] for axis in axes.split()})
+
+    by_layer = {
+        number: _sizes_in_block(spec, number, key, axes.split(), each[key])
+        for number, each in enumerate(shapes)
+        if key in each
+    }
     if layer is None:
-        return _Place(key, list(range(spec.layers)), {"layer": spec.layers, **axis_sizes})
+        if len(by_layer) < spec.layers:
+            raise InputError(f"Only the layers {list(by_layer)} have {name}. Give one as layer=.")
+        if other := next((n for n in by_layer if by_layer[n] != by_layer[0]), None):
+            raise InputError(
+                f"{name} has the axes {by_layer[0]} in layer 0 and {by_layer[other]} in layer "
+                f"{other}, so it has no `layer` axis. Give one layer as layer=."
+            )
+        return _Place(key, list(by_layer), {"layer": spec.layers, **by_layer[0]})
     is_integer = isinstance(layer, int | np.integer) and not isinstance(layer, bool)
     if not is_integer or not -spec.layers <= layer < spec.layers:
         raise InputError(
             f"There is no layer {layer!r:.80}. Give one from 0 to {spec.layers - 1}, or leave it "
             "out for all layers."
         )
-    return _Place(key, [int(layer) % spec.layers], axis_sizes)
+    if (number := int(layer) % spec.layers) not in by_layer:
+        raise InputError(f"Layer {number} has no {name}. The layers {list(by_layer)} do.")
+    return _Place(key, [number], by_layer[number])
+
+
+def _sizes_in_block(
+    spec: Spec, layer: int, key: str, axes: list[str], shape: tuple[int, ...]
+) -> dict[str, int]:
+    """Name the axes of a weight that is held in `shape`, where heads share an axis with more."""
+    if "head_dim" in axes:
+        site = key[0] if key[0] in "qkv" else "z"
+        heads = outline(spec).sites[site].sizes_at(layer)
+        return {axis: heads.get(axis) or spec.width for axis in axes}
+    if len(axes) == 1:
+        return {axes[0]: math.prod(shape)}
+    return dict(zip(["expert", *axes] if len(shape) == 3 else axes, shape, strict=True))
 
 
 def _checked(value: NamedArray, name: str, place: _Place, dtype: jnp.dtype) -> jax.Array:

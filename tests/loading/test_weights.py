@@ -13,6 +13,7 @@ import pytest
 import tiny
 from plain import Plain
 from safetensors.numpy import load_file
+from scipy.special import expit
 
 import jaxinterp as ji
 from jaxinterp.files import bundled
@@ -79,6 +80,56 @@ def test_named_weights_lead_from_each_site_to_the_next(name):
     found = cache["final_norm", None] @ values(model, "W_U", axes="embed vocab")
     np.testing.assert_allclose(found, Plain(model).logits(TOKENS))
     np.testing.assert_array_equal(values(model, "W_K")[2], values(model, "W_K", -1))
+
+
+def test_named_weights_of_delta_layers_and_experts_lead_from_site_to_site():
+    model = tiny.load("qwen3_5_moe_text")
+    cache = Plain(model).cache(TOKENS)
+
+    def w(name, axes):
+        return values(model, name, 2, axes)
+
+    def check(site, expected):
+        np.testing.assert_allclose(cache[site, 2], expected, atol=1e-6)
+
+    x, taps = cache["attn_in", 2], w("W_conv", "tap channel")[:, -24:].reshape(4, 6, 4)
+    v = np.einsum("pe,ehd->phd", np.pad(x, ((3, 0), (0, 0))), w("W_V", "embed head head_dim"))
+    v = sum(v[i : i + len(x)] * taps[i] for i in range(4))
+    check("v", v * expit(v))
+    check("write_strength", expit(x @ w("W_write_strength", "embed head")))
+    check("attn_out", np.einsum("phd,hde->pe", cache["z", 2], w("W_O", "head head_dim embed")))
+    x, routed = cache["mlp_in", 2], cache["router_weights", 2][..., None]
+    check("router_logits", x @ w("W_router", "embed expert"))
+    check("mlp_pre", np.einsum("pe,xen->pxn", x, w("W_gate", "expert embed neuron")) * (routed > 0))
+    outputs = np.einsum("pxn,xne->pxe", cache["mlp_post", 2], w("W_out", "expert neuron embed"))
+    check("expert_out", routed * outputs)
+    gate, up = (x @ w(f"W_shared_{name}", "embed neuron") for name in ("gate", "in"))
+    shared = (gate * expit(gate) * up) @ w("W_shared_out", "neuron embed")
+    check("shared_out", expit(x @ w("W_shared_router", "embed"))[:, None] * shared)
+    for name, layer, shape in [("W_K", 0, (2, 8)), ("W_K", 1, (2, 16)), ("W_z_gate", 0, (6, 4))]:
+        assert values(model, name, layer, "head head_dim embed").shape == (*shape, 32)
+
+
+def test_zeroing_an_experts_weights_is_zeroing_the_expert():
+    model, keep = tiny.load("qwen3_5_moe_text"), np.arange(6) != 2
+    edited = model.with_weight("W_out", ji.named(keep, "expert") * model.weight("W_out"))
+
+    def hook(site, layer, value):
+        return value * keep[:, None] if site == "expert_out" else value
+
+    np.testing.assert_allclose(Plain(edited).logits(TOKENS), Plain(model).logits(TOKENS, hook))
+    assert np.abs(Plain(edited).logits(TOKENS) - Plain(model).logits(TOKENS)).max() > 0.01
+
+
+def test_a_weight_that_differs_by_layer_needs_a_layer():
+    for family, name, layer, message in [
+        ("qwen3_5_text", "W_O", None, "in layer 0 and .* in layer 1"),
+        ("qwen3_5_text", "W_decay", 1, r"Layer 1 has no W_decay. The layers \[0, 2\]"),
+        ("qwen3_moe", "W_in", None, "Give one layer"),
+        ("qwen3_moe", "W_router", None, r"Only the layers \[0, 2\]"),
+    ]:
+        with pytest.raises(ji.InputError, match=message):
+            tiny.load(family).weight(name, layer)
 
 
 def test_zeroing_a_heads_weights_is_zeroing_the_head_and_leaves_the_original():

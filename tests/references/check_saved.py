@@ -5,6 +5,7 @@ environment of its own, run `check_saved.py write FOLDER` in ours and `check_sav
 in that one.
 """
 
+import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 
 TINY = Path(__file__).parent / "tiny"
 TEXT = "When Mary and John went to the store, John gave a drink to"
-WEIGHTS = ("W_E", "W_U", "W_Q", "W_K", "W_V", "W_O", "W_in", "W_out")
+WEIGHTS = ("W_Q", "W_K", "W_V", "W_O", "W_in", "W_out")
 
 
 def write(out):
@@ -33,8 +34,9 @@ def write(out):
 
     for folder in sorted(TINY.iterdir()):
         model = ji.load(folder, dtype="mixed")
-        for name in WEIGHTS:
-            model = edited(model, name)
+        model = edited(edited(model, "W_E"), "W_U")
+        for name, layer in itertools.product(WEIGHTS, range(model.spec.layers)):
+            model = edited(model, name, layer)
         save(model, folder.name, np.load(folder / "reference.npz")["tokens"])
     model = edited(ji.load("openai-community/gpt2"), "W_K", 5)
     save(model, "real-gpt2", model.tokenize(TEXT))
@@ -47,7 +49,10 @@ def read(out):
     for file in sorted(out.glob("*.npz")):
         ours, folder = np.load(file), file.with_suffix("")
         model, report = AutoModelForCausalLM.from_pretrained(
-            folder, attn_implementation="eager", output_loading_info=True
+            folder,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            output_loading_info=True,
         )
         assert not any(report.values()), report
         with torch.no_grad():
