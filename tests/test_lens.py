@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tiny
+import xarray as xr
 from plain import Plain
 
 import jaxinterp as ji
@@ -81,7 +82,67 @@ def test_direct_attributions_sum_to_the_logit(family):
         np.testing.assert_allclose(total, expected, atol=1e-4)
         np.testing.assert_allclose(parts.logit, expected, atol=1e-4)
         if "down" not in model.spec.biases:
-            np.testing.assert_allclose(parts.neurons.sum("neuron"), parts.mlps, atol=1e-4)
+            in_mlps = parts.neurons.sum({*parts.neurons.dims} - {"layer", "prompt"})
+            if "shared_expert" in parts:
+                in_mlps = in_mlps + parts.shared_expert
+            np.testing.assert_allclose(in_mlps, parts.mlps, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "qwen3_moe"])
+def test_each_head_and_expert_gets_its_share_and_what_a_layer_lacks_is_nan(family):
+    model = tiny.load(family)
+    plain, final = Plain(model), last_values(model, "resid_post", 2)
+    gain = plain.norm(plain.outer, "final_norm", np.full(32, 1e9))
+    columns = plain.outer["unembed"][ANSWERS] - plain.outer["unembed"][DISTRACTORS]
+    reader = gain * columns / np.sqrt((final**2).mean(-1, keepdims=True) + 1e-6)
+    parts = ji.lens.direct_attribution(model, PROMPTS, ANSWERS, DISTRACTORS, by_neuron=True)
+
+    def check(shares, outputs):
+        expected, full = np.einsum("p...e,pe->...p", outputs, reader), np.full(shares.shape, np.nan)
+        full[*map(slice, expected.shape)] = expected
+        np.testing.assert_allclose(shares, full, atol=1e-5)
+
+    for layer, weights in enumerate(plain.blocks):
+        here = parts.sel(layer=layer)
+        check(here.heads, last_values(model, "head_out", layer))
+        neurons = last_values(model, "mlp_post", layer)[..., None] * weights["down"]
+        if "router" not in weights:
+            check(here.neurons, neurons[:, None])
+            assert here.experts.isnull().all()
+            continue
+        check(here.experts, last_values(model, "expert_out", layer))
+        check(here.neurons, last_values(model, "router_weights", layer)[..., None, None] * neurons)
+        if "shared_up" in weights:
+            check(here.shared_expert, last_values(model, "shared_out", layer))
+
+
+def test_the_lens_reads_an_experts_neurons():
+    model = tiny.load("qwen3_moe")
+    plain = Plain(model)
+    table = plain.outer["unembed"] * plain.outer["final_norm"]
+    every = ji.lens.neurons(model, 2)
+    assert every.dims == ("expert", "neuron", "vocab")
+    np.testing.assert_allclose(every, centre(plain.blocks[2]["down"] @ table.T), atol=1e-5)
+    for expert, neuron in [(4, [7, 1]), ([5, 0], 3)]:
+        some = ji.lens.neurons(model, 2, neuron, expert=expert)
+        xr.testing.assert_allclose(some, every.sel(expert=expert, neuron=neuron), atol=1e-5)
+    for layer, options, message in [
+        (1, {"expert": 0}, "Layer 1 has no experts"),
+        (0, {"expert": 6}, "no expert 6"),
+        (0, {"neuron": 8}, "no neuron 8"),
+    ]:
+        with pytest.raises(ji.InputError, match=message):
+            ji.lens.neurons(model, layer, **options)
+
+
+def test_head_scores_are_those_of_the_layers_with_attention():
+    model = tiny.load("qwen3_5_text")
+    scores = ji.lens.head_scores(model, n=2, length=3)
+    assert scores.layer.values.tolist() == [1] and scores.sizes["head"] == 4
+    prompts = model.tokenize(ji.tasks.induction(model, 2, length=3, seed=0).prompts)
+    patterns = np.array([Plain(model).cache(prompt)["pattern", 1] for prompt in prompts])
+    expected = patterns[:, [-2, -1], :, [-3, -2]].mean((0, 1))
+    np.testing.assert_allclose(scores.previous_token.sel(layer=1), expected, atol=1e-5)
 
 
 def test_under_a_cap_the_other_parts_sum_to_the_logit_before_it():

@@ -14,10 +14,12 @@ def head_scores(model: Model, *, n: int = 8, length: int = 24, seed: int = 0) ->
 
     From each token of the second run, `induction` is the attention to the token after its first
     occurrence, `duplicate_token` to that occurrence, and `previous_token` to the token before it.
+    Layers that have no attention pattern, such as delta layers, are left out.
     """
     outline(model.spec).require_parts("ji.lens.head_scores", heads=True)
+    layers = outline(model.spec).site("pattern").stages
     prompts = induction(model, n, length=length, seed=seed).prompts
-    recorded = model.record(prompts, at("pattern", position=range(1 - length, 0)))
+    recorded = model.record(prompts, at("pattern", layer=layers, position=range(1 - length, 0)))
     pattern = np.asarray(recorded.unwrap("layer", "head", "prompt", "position", "key_position"))
     queries = np.arange(length - 1)
     own = queries + pattern.shape[-1] - len(queries)
@@ -26,5 +28,4 @@ def head_scores(model: Model, *, n: int = 8, length: int = 24, seed: int = 0) ->
         name: (("layer", "head"), pattern[..., queries, own - back].astype(np.float32).mean((2, 3)))
         for name, back in distances.items()
     }
-    spec = model.spec
-    return xr.Dataset(scores, {"layer": np.arange(spec.layers), "head": np.arange(spec.heads)})
+    return xr.Dataset(scores, {"layer": layers, "head": np.arange(pattern.shape[1])})

@@ -15,7 +15,7 @@ from jaxinterp.interventions.prompts import as_prompts
 from jaxinterp.interventions.selections import at
 from jaxinterp.model.api import Model, codec
 from jaxinterp.nn.block import Block, BlockParts
-from jaxinterp.nn.context import Heads, Stream
+from jaxinterp.nn.context import Stream
 from jaxinterp.nn.ends import FinalNorm, Unembedding
 from jaxinterp.nn.network import Packed
 from jaxinterp.nn.outline import outline
@@ -42,46 +42,55 @@ def direct_attribution(
     `centred` over the vocabulary. Each norm divides by what it did in the real run. `by_neuron`
     adds `neurons`, which sum to `mlps` but for the MLP's output bias.
 
+    In a mixture, `experts` and `shared_expert` split `mlps`, and `neurons` split `experts`. A head,
+    expert or neuron that a layer lacks is NaN. A dense layer's neurons lie at expert 0.
+
     Where logits are capped, as in Gemma 2, those parts sum to the logit before the cap. One more,
     `cap`, is what the cap adds, so that `logit` is still the model's own.
     """
     declared = outline(codec(model).spec)
-    declared.require_parts("ji.lens.direct_attribution", heads=True, neurons=by_neuron)
+    is_known = all(block.has_neurons for block in declared.distinct_blocks)
+    declared.require_parts(
+        "ji.lens.direct_attribution", heads=True, neurons=by_neuron and not is_known
+    )
     answers = _answer_ids(model, prompts, answers)
     if distractors is not None:
         distractors = _answer_ids(model, prompts, distractors)
     # The same sites in every layer, though one stream would do, so that the block compiles once.
-    wanted = ["z", "mlp_out", "resid_pre", "resid_post", *(["mlp_post"] if by_neuron else [])]
+    wanted = ["z", "mlp_out", "resid_pre", "resid_post"]
+    wanted += [site for site in ("router_weights", "shared_out") if site in declared.sites]
+    wanted += ["mlp_post"] if by_neuron or "router_weights" in wanted else []
     where = functools.reduce(operator.or_, (at(site, position=[-1]) for site in wanted))
-    values = {
-        site: value.unwrap(*declared.site(site).axes).astype(wide(value.dtype))
-        for site, value in model.record(prompts, where).items()
-    }
+    values: list[dict[str, Array]] = [{} for _ in declared.blocks]  # by layer, then by site
+    for site, recorded in model.record(prompts, where).items():
+        layout = declared.site(site)
+        stacked = recorded.unwrap(*layout.axes).astype(wide(recorded.dtype))
+        for layer, value in zip(layout.stages, stacked, strict=True):
+            values[layer][site] = layout.cut(value, layer)
 
-    network, final = model.network, values["resid_post"][-1]
+    network, final = model.network, values[-1]["resid_post"]
     ends = network.final, network.unembedding
     reader, bias = _reader(*ends, final, answers, distractors, centred=centred)
-    logit, heads, neurons = (final * reader).sum(-1) + bias, [], []
-    for layer in range(network.spec.layers):
-        post = values["mlp_post"][layer] if by_neuron else None
-        by_head, biases, by_unit = _shares(network.block(layer), values["z"][layer], post, reader)
+    logit, shares = (final * reader).sum(-1) + bias, []
+    for layer, by_site in enumerate(values):
+        by_part, biases = _shares(network.block(layer), by_site, reader, by_neuron=by_neuron)
         bias = bias + biases
-        heads.append(by_head)
-        neurons.append(by_unit)
+        shares.append({name: to_host(network.mesh, x) for name, x in by_part.items()})
 
-    parts = {
-        "heads": (("layer", "prompt", "position", "head"), jnp.stack(heads)),
-        "mlps": (("layer", "prompt", "position"), (values["mlp_out"] * reader).sum(-1)),
-        "embedding": (("prompt", "position"), (values["resid_pre"][0] * reader).sum(-1)),
-        "bias": (("prompt", "position"), bias),
-        "logit": (("prompt", "position"), logit),
+    units = {"heads": ("head",), "mlps": (), "experts": ("expert",), "shared_expert": ()}
+    units |= {"neurons": declared.site("mlp_post").features} if by_neuron else {}
+    parts: dict[str, tuple[tuple[str, ...], Any]] = {
+        name: (("layer", "prompt", "position", *axes), _stacked(shares, name, len(axes)))
+        for name, axes in units.items()
+        if any(name in each for each in shares)
     }
+    parts["embedding"] = ("prompt", "position"), (values[0]["resid_pre"] * reader).sum(-1)
+    parts["bias"] = ("prompt", "position"), bias
+    parts["logit"] = ("prompt", "position"), logit
     if network.spec.logit_cap is not None:
         capped = _logit(*ends, final, answers, distractors, centred=centred)
         parts["cap"] = ("prompt", "position"), capped - logit
         parts["logit"] = ("prompt", "position"), capped
-    if by_neuron:
-        parts["neurons"] = ("layer", "prompt", "position", "neuron"), jnp.stack(neurons)
     result = xr.Dataset(
         {name: (axes, to_host(network.mesh, x)) for name, (axes, x) in parts.items()}
     )
@@ -130,13 +139,38 @@ def _logit(
     return logit - jax.lax.map(lambda x: unembedding(x).mean(), hidden, batch_size=64)[:, None]
 
 
-@jax.jit
+@jax.jit(static_argnames="by_neuron")
 def _shares(
-    packed: Packed[Block], z: Heads, post: Array | None, reader: Stream
-) -> tuple[Array, PerPrompt, Any]:
+    packed: Packed[Block], values: dict[str, Array], reader: Stream, by_neuron: bool
+) -> tuple[dict[str, Array], PerPrompt]:
+    """Give the share of each part of one block, by the result's names, and that of its biases."""
     block = BlockParts(packed.unpack())
-    by_neuron = None if post is None else block.neuron_shares(post, reader)
-    return *block.head_shares(z, reader), by_neuron
+    heads, biases = block.head_shares(values["z"], reader)
+    shares = {"heads": heads, "mlps": (values["mlp_out"] * reader).sum(-1)}
+    if "shared_out" in values:
+        shares["shared_expert"] = (values["shared_out"] * reader).sum(-1)
+    if "router_weights" in values:
+        neurons = block.expert_shares(values["mlp_post"], values["router_weights"], reader)
+        shares |= {"experts": neurons.sum(-1)} | ({"neurons": neurons} if by_neuron else {})
+    elif by_neuron:
+        shares["neurons"] = block.neuron_shares(values["mlp_post"], reader)
+    return shares, biases
+
+
+def _stacked(
+    shares: list[dict[str, np.ndarray]], name: str, unit_axes: int
+) -> Float[np.ndarray, "layer prompt 1 *unit"]:
+    """Stack the layers' shares of one name, with NaN for the units that a layer lacks."""
+    by_layer = {
+        layer: np.expand_dims(each[name], tuple(range(2, 4 + unit_axes - each[name].ndim)))
+        for layer, each in enumerate(shares)
+        if name in each
+    }
+    largest = np.max([share.shape for share in by_layer.values()], 0)
+    stacked = np.full((len(shares), *largest), np.nan, np.result_type(*by_layer.values()))
+    for layer, share in by_layer.items():
+        stacked[layer][*map(slice, share.shape)] = share
+    return stacked
 
 
 def _answer_ids(model: Model, prompts: Any, answers: Any) -> np.ndarray:

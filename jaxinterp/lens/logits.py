@@ -79,6 +79,7 @@ def neurons(
     layer: int,
     neuron: int | Sequence[int] | np.ndarray | None = None,
     *,
+    expert: int | Sequence[int] | np.ndarray | None = None,
     tokens: Tokens | None = None,
     top: int | None = None,
 ) -> xr.DataArray:
@@ -87,17 +88,27 @@ def neurons(
     The gain of each norm on the way is folded in. Its division by the stream's size, which is
     positive and depends on the prompt, is not, and nor is a cap on the logits. `tokens` and `top`
     are as for `residual`.
+
+    In a layer with experts the result begins with an `expert` axis, which `expert` selects from.
+    The router's weight is one more positive factor that is left out.
     """
-    spec, network = model.spec, model.network
-    outline(spec).require_parts("ji.lens.neurons", neurons=True)
-    block = network.block(int(checked_indices(layer, spec.layers, "layer", single=True)))
-    chosen = np.arange(spec.neurons)
-    if neuron is not None:
-        chosen = checked_indices(neuron, spec.neurons, "neuron")
-    vectors = to_host(network.mesh, _neuron_directions(block, network.final))[chosen]
-    axes = ["neuron"] * chosen.ndim
+    declared, network = outline(model.spec), model.network
+    is_known = all(block.has_neurons for block in declared.distinct_blocks)
+    declared.require_parts("ji.lens.neurons", neurons=not is_known)
+    layer = int(checked_indices(layer, model.spec.layers, "layer", single=True))
+    units, given = declared.site("mlp_post").sizes_at(layer), {"expert": expert, "neuron": neuron}
+    if expert is not None and "expert" not in units:
+        raise InputError(f"Layer {layer} has no experts. Leave out expert={expert!r:.80}.")
+    chosen = {
+        axis: checked_indices(range(size) if given[axis] is None else given[axis], size, axis)
+        for axis, size in units.items()
+        if size is not None
+    }
+    directions = _neuron_directions(network.block(layer), network.final, chosen.get("expert"))
+    vectors = to_host(network.mesh, directions).take(chosen["neuron"], -2)
+    axes = [axis for axis, indices in chosen.items() if indices.ndim]
     result = _read(model, vectors, axes, tokens, top, centred=True, is_stream=False)
-    return result.assign_coords(neuron=(axes, chosen), layer=layer % spec.layers)
+    return result.assign_coords({**chosen, "layer": layer})
 
 
 def features(
@@ -208,10 +219,9 @@ def _normed_rows(
 
 @jax.jit
 def _neuron_directions(
-    packed: Packed[Block], final: Packed[FinalNorm]
-) -> Float[Array, "neuron embed"]:
-    block = BlockParts(packed.unpack())
-    vectors = block.neuron_directions(jnp.arange(block.mlp.down.kernel.shape[0]))
+    packed: Packed[Block], final: Packed[FinalNorm], experts: Int[np.ndarray, " *expert"] | None
+) -> Float[Array, "*expert neuron embed"]:
+    vectors = BlockParts(packed.unpack()).neuron_directions(experts)
     return final.unpack().norm.direction(vectors).astype(jnp.float32)
 
 

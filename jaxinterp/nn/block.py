@@ -9,8 +9,9 @@ from collections.abc import Callable
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxinterp.nn.context import PAST_POINT, Context, Heads, Stream, Streams
+from jaxinterp.nn.context import PAST_POINT, AnyArray, Context, Heads, Stream, Streams
 from jaxinterp.nn.dictionary import ATTN_UNNORMED, MLP_NORMALIZED, MLP_UNNORMED, Coder, WithCoders
+from jaxinterp.nn.experts import Experts
 from jaxinterp.nn.heads import MixerOfHeads
 from jaxinterp.nn.mlp import MLP, DenseSettings
 from jaxinterp.nn.norm import NoNorm, Norm, norms_around
@@ -79,6 +80,11 @@ class Block(nnx.Module):
         return self.resid_mid is not None
 
     @property
+    def has_neurons(self) -> bool:
+        """Whether `BlockParts` can take its MLP apart."""
+        return isinstance(self.mlp, MLP | Experts)
+
+    @property
     def summary(self) -> str:
         mixer = self.mixer.summary
         if not self.mlp_reads_mixer:
@@ -90,7 +96,7 @@ class Block(nnx.Module):
 
 
 class BlockParts:
-    """A block taken apart by head and, if its MLP is dense, by neuron.
+    """A block taken apart by head, by expert and by neuron.
 
     Edge circuits, direct logit attribution and the lens use it, and so need not know the wiring.
     """
@@ -106,6 +112,11 @@ class BlockParts:
     @property
     def mlp(self) -> MLP:
         assert isinstance(self.block.mlp, MLP)
+        return self.block.mlp
+
+    @property
+    def experts(self) -> Experts:
+        assert isinstance(self.block.mlp, Experts)
         return self.block.mlp
 
     @property
@@ -146,9 +157,23 @@ class BlockParts:
         reader, _ = self.block.after_mlp.read_back(self.mlp.down(post, Tap()), reader)
         return post * self.mlp.down.transposed(reader)
 
-    def neuron_directions(self, neurons: Int[Array, " *chosen"]) -> Float[Array, "*chosen embed"]:
-        """What each neuron adds to the stream, up to a positive factor."""
-        return self.block.after_mlp.direction(self.mlp.vectors(neurons))
+    def expert_shares(
+        self,
+        post: Float[Array, "prompt slot expert neuron"],
+        router_weights: Float[Array, "prompt slot expert"],
+        reader: Stream,
+    ) -> Float[Array, "prompt slot expert neuron"]:
+        """Split `mlp_out . reader` among the experts' neurons, but for a shared expert's part."""
+        assert isinstance(self.block.after_mlp, NoNorm)  # as in every family that has experts
+        per_unit = product("bse,xne->bsxn", reader, self.experts.down[...])
+        return router_weights[..., None] * post * per_unit
+
+    def neuron_directions(
+        self, experts: Int[AnyArray, " *expert"] | None
+    ) -> Float[Array, "*expert neuron embed"]:
+        """Give what each neuron of a dense MLP or of some experts adds, up to a positive factor."""
+        down = self.mlp.down.kernel[...] if experts is None else self.experts.down[...][experts]
+        return self.block.after_mlp.direction(down)
 
     def feature_directions(
         self, site: str, features: Int[Array, " chosen"]
