@@ -11,6 +11,7 @@ from jaxtyping import Float
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.selections import at
 from jaxinterp.model.api import Model, codec
+from jaxinterp.nn.outline import outline
 from jaxinterp.plot.figure import Figure
 from jaxinterp.plot.heat import plain
 from jaxinterp.plot.view import View
@@ -61,10 +62,11 @@ def explore_attention(
 ) -> View:
     """`attention` as HTML, in which hovering over a token colours those that it attends to.
 
-    `heads=None` is every head of every layer.
+    `heads=None` is every head of every layer that has attention.
     """
     spec = codec(model).spec
-    every = list(np.ndindex(spec.layers, spec.heads))
+    layout = outline(spec).site("pattern")
+    every = [(i, head) for i in layout.stages for head in range(layout.sizes_at(i)["head"] or 0)]
     pairs = _pairs(every if heads is None else heads, len(every))
     labels = _labels(model, prompts)
     if (count := len(pairs) * len(labels) ** 2) > _MAX_WEIGHTS:
