@@ -53,9 +53,12 @@ def test_penzai_finds_every_site_with_the_axes_of_its_recording(family):
     absent = set(sites.SITES) - set(names)
     assert absent <= set(sites.WHY_ABSENT) and set(names) <= set(sites.SITES)
     for site in found:
-        assert names.count(site.name) == (1 if site.name in ("embed", "final_norm") else 3)
-        axes = outline(model.spec).site(site.name).axes
-        assert site.axes == tuple(axis for axis in axes if axis != "layer")
+        layout = outline(model.spec).site(site.name)
+        assert names.count(site.name) == len(layout.stages)
+        if family in tiny.DENSE:
+            assert len(layout.stages) == (1 if site.name in ("embed", "final_norm") else 3)
+        axes = tuple(axis for axis in layout.axes if axis != "layer")
+        assert site.axes in (axes, tuple(axis for axis in axes if axis != "expert"))
     for name in absent:
         with pytest.raises(ji.InputError, match=f"has no '{name}'"):
             model.record(TOKENS, ji.at(name))

@@ -107,7 +107,7 @@ class _Ranking:
         self.network, self.k, self.sign = network, k, 1 if largest else -1
         (self.site,) = region.sites
         origin = Origin(self.site, region, averaged=False)
-        features = region.layout(self.site).features
+        features = region.features(self.site)
         self.indices = {axis: origin.indices(axis) for axis in ("layer", *features)}
         self.axes = [axis for axis in origin.axes if axis in self.indices]
         in_layers = self.has_layers = region.layout(self.site).has_layers

@@ -234,7 +234,7 @@ class Model(nnx.Module):
     def weight(self, name: str, layer: int | None = None) -> NamedArray:
         """A weight by its TransformerLens name, such as "W_out", in at least float32.
 
-        Without `layer`, a weight of the blocks has a `layer` axis.
+        Without `layer`, a weight of the blocks has a `layer` axis, unless the layers differ in it.
         """
         return named_weights.weight(self.network, name, layer)
 

@@ -1,13 +1,18 @@
 """How a model describes itself in a terminal and in a notebook."""
 
 import html
+from collections import Counter
 from collections.abc import Sequence
 
 import jax
 
 from jaxinterp.errors import size_text
 from jaxinterp.nn.attaching import summary
+from jaxinterp.nn.attention import Attention
+from jaxinterp.nn.block import Block
+from jaxinterp.nn.heads import MixerOfHeads
 from jaxinterp.nn.outline import outline
+from jaxinterp.nn.site import sites_in
 from jaxinterp.nn.spec import Spec
 
 Facts = list[tuple[str, str]]
@@ -47,16 +52,12 @@ def facts(
         ("layer", str(spec.layers)),
     ]
     if spec.wrapped is None:
-        heads = f"{spec.heads} of head_dim {spec.head_dim}"
-        if spec.kv_heads != spec.heads:
-            heads += f", sharing {spec.kv_heads} for keys and values"
-        mlps = " / ".join(dict.fromkeys(declared.by_layer(lambda block: block.mlp.summary)))
         rows += [
             ("embed", str(spec.width)),
-            ("head", heads),
-            ("neuron", f"{spec.neurons} ({mlps})"),
+            ("head", _with_layers(declared.by_layer(_heads))),
+            ("neuron", _with_layers(declared.by_layer(_neurons))),
+            ("position", f"up to {spec.context}"),
         ]
-        rows.append(("position", f"up to {spec.context}"))
     else:
         rows.append(("sites", ", ".join(dict.fromkeys(site.name for site in spec.wrapped.sites))))
     rows.append(("vocab", vocab))
@@ -66,3 +67,31 @@ def facts(
     if mesh is not None:
         rows.append(("mesh", ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())))
     return rows
+
+
+def _heads(block: Block) -> str:
+    mixer = block.mixer
+    if not isinstance(mixer, MixerOfHeads):
+        return f"none ({mixer.summary})"
+    counts = mixer.counts
+    text = f"{counts.z} of head_dim {dict(mixer.z.sizes)['head_dim']}"
+    if counts.k != counts.z:
+        shared = "keys and values" if counts.q == counts.z else "queries and keys"
+        text += f", sharing {counts.k} for {shared}"
+    return text if isinstance(mixer, Attention) else f"{text} ({mixer.summary})"
+
+
+def _neurons(block: Block) -> str:
+    sizes = next((dict(site.sizes) for site in sites_in(block.mlp) if site.name == "mlp_post"), {})
+    each = " per expert" if "expert" in sizes else ""
+    return f"{sizes.get('neuron', 'none')}{each} ({block.mlp.summary})"
+
+
+def _with_layers(texts: list[str]) -> str:
+    """Join each layer's text, saying which layers have each but the most common."""
+    (usual, _), *others = Counter(texts).most_common()
+    parts = []
+    for text, count in others:
+        layers = ", ".join(str(layer) for layer, each in enumerate(texts) if each == text)
+        parts.append(f"{text} in layer{'s' * (count > 1)} {layers}")
+    return "; ".join([*parts, f"{usual} in the others"]) if parts else usual

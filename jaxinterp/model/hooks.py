@@ -100,7 +100,8 @@ def run_with_cache(
         cache[hook.name] = value.copy()  # the run goes on with `value`, and may share its memory
 
     held = sum(outline(spec).entries(site, batch.width) for site, _ in points if site != NORMALIZED)
-    return _run(network, batch, {point: [keep] for point in points}, held), cache
+    hooks: Hooks = {point: [keep] for point in points}
+    return _run(network, batch, hooks, held, may_edit=False), cache
 
 
 def run_with_hooks(
@@ -118,7 +119,7 @@ def run_with_hooks(
             )
         for point in _points(network.spec, pair[0]):
             hooks.setdefault(point, []).append(pair[1])
-    return _run(network, batch, hooks, 0)
+    return _run(network, batch, hooks, 0, may_edit=True)
 
 
 def refuse(arguments: Mapping[str, Any]) -> None:
@@ -132,7 +133,7 @@ def refuse(arguments: Mapping[str, Any]) -> None:
         raise TypeError(f"run_with_hooks() got an unexpected keyword argument {name!r}")
 
 
-def _run(network: Network, batch: Batch, hooks: Hooks, held: int) -> np.ndarray:
+def _run(network: Network, batch: Batch, hooks: Hooks, held: int, *, may_edit: bool) -> np.ndarray:
     """`held` is how many numbers the hooks keep for each token."""
     size = 4 * batch.tokens.size * (held + network.spec.vocab)
     advice = "Give fewer prompts or a names_filter, or use model.record."
@@ -142,7 +143,7 @@ def _run(network: Network, batch: Batch, hooks: Hooks, held: int) -> np.ndarray:
     transformer = network.unpack()
 
     def context_of(stage: int) -> Context:
-        return Context(view, _Hooking(network, view, hooks, stage))
+        return Context(view, _Hooking(network, view, hooks, stage, may_edit))
 
     hidden = output_of(forward(transformer.stages, jnp.asarray(batch.tokens), context_of))
     logits = to_host(network.mesh, transformer.unembedding(hidden))
@@ -198,9 +199,13 @@ class _Hooking(Tap):
     view: Visibility
     hooks: Hooks
     stage: int
+    may_edit: bool  # if so, a hook on the router's weights makes every expert run
 
     def wants(self, point: str) -> bool:
         return (point, self.stage) in self.hooks
+
+    def edits(self, point: str) -> bool:
+        return self.may_edit and self.wants(point)
 
     def __call__(self, point: str, value: Any) -> Any:
         return self._hooked(point, value) if self.wants(point) else value

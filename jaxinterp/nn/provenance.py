@@ -21,7 +21,7 @@ from jaxinterp.nn.spec import Coding, Spec, gain_name
 CENTRED_POINTS = ("embed", "resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")
 # A word in a model's name, and what its family's name then begins with.
 _FAMILY_WORDS = {
-    word: word for word in ("gpt2", "gptj", "llama", "mistral", "qwen", "olmo", "gemma")
+    word: word for word in ("gpt2", "gptj", "llama", "mistral", "mixtral", "qwen", "olmo", "gemma")
 }
 _FAMILY_WORDS |= {"pythia": "gpt_neox", "neox": "gpt_neox", "smollm": "llama"}
 _SIZE = re.compile(r"(?<![^\W_])\d+[mb](?![^\W_])", re.IGNORECASE)  # as in "pythia-160m"

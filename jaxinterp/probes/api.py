@@ -20,7 +20,7 @@ from jaxinterp.model.api import Model
 from jaxinterp.nn.outline import outline
 from jaxinterp.nn.sharding import AXES
 from jaxinterp.probes.copies import by_keys, by_tokens, by_values
-from jaxinterp.probes.examples import FEATURE_AXES, are_per_token, as_examples
+from jaxinterp.probes.examples import FEATURE_AXES, are_per_token, as_examples, require_alike
 from jaxinterp.probes.training import Settings, fit_probes, make_task, probe_need
 
 _DEFAULTS = Settings()
@@ -168,6 +168,7 @@ def scan(
     layers = layout.stages if layer is None else np.atleast_1d(layer).tolist()
     if not layers:
         raise InputError("layer is empty. Give at least one layer, or None for all.")
+    require_alike(layout, [i for i in layout.stages if i in layers or i - spec.layers in layers])
     width = outline(spec).entries(layout.name, max(lengths))
     positions = max(lengths) if position is None else np.size(position)
     per_layer = 4 * len(lengths) * positions * width

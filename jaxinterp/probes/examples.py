@@ -1,5 +1,6 @@
 """Recorded values and their labels as examples: one for each prompt, or for each labelled token."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from jaxtyping import Bool, Int, Shaped
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.arrays import NamedArray, former_origins, is_named, sizes
 from jaxinterp.interventions.prompts import require_same_order
+from jaxinterp.nn.layout import SiteLayout
 from jaxinterp.resolve.labelled import as_recording
 from jaxinterp.resolve.origins import prompt_coordinates
 
@@ -69,6 +71,19 @@ def as_examples(values: NamedArray | xr.DataArray, labels: Any) -> Examples:
     return Examples(tokens, np.array(given), prompts, rows, columns)
 
 
+def require_alike(layout: SiteLayout, layers: Iterable[int]) -> None:
+    """Refuse layers that differ in a site's sizes, since a recording fills the gaps with zeros."""
+    kinds: dict[str, list[int]] = {}
+    for layer in layers:
+        kinds.setdefault(str(layout.sizes_at(layer)), []).append(int(layer))
+    if len(kinds) > 1:
+        choices = " or ".join(f"layer={some} for {shape}" for shape, some in kinds.items())
+        raise InputError(
+            f"These layers differ in the axes of {layout.name!r}. Probe one kind at a time: "
+            f"{choices}."
+        )
+
+
 def _read(
     values: NamedArray | xr.DataArray,
 ) -> tuple[xr.DataArray, Bool[np.ndarray, "prompt position"] | None]:
@@ -83,6 +98,9 @@ def _read(
             f"Cannot probe values with the named axes {have}. Give a NamedArray or DataArray with "
             f"`prompt` and one of {', '.join(FEATURE_AXES)}, as model.record returns."
         )
+    if not isinstance(values, xr.DataArray):
+        for origin in former_origins(values).values():
+            require_alike(origin.region.layout(origin.site), origin.region.stages[origin.site])
     recording = as_recording(values)
     axes = [*(axis for axis in have if axis not in ("prompt", *feature)), "prompt", *feature]
     coords: dict[Any, Any] = dict(recording.coordinates)
