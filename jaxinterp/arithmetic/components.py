@@ -8,6 +8,7 @@ import xarray as xr
 
 import jaxinterp as ji
 from jaxinterp.arithmetic.experiment import Experiment, correct
+from jaxinterp.arithmetic.layers import attention_layers, existing_heads
 from jaxinterp.arithmetic.settings import CircuitSettings
 
 _EVERY_COUNT = 32  # with no more heads than this, every size of circuit is tried
@@ -29,8 +30,9 @@ def patch_components(experiment: Experiment, settings: CircuitSettings) -> xr.Da
     """Measure each head's and MLP's effect by role, and the top heads' attention (Figure 2).
 
     A head's effect at an earlier role is an estimate, which only chooses the heads to patch there.
+    A head that its layer lacks is NaN.
     """
-    spans = experiment.task.spans
+    spans, exists = experiment.task.spans, existing_heads(experiment.model.spec)
     *roles, _ = spans
     before = [position for role in roles for position in spans[role]]
     last = experiment.effects(ji.at("z", position=-1), _HEAD, exact=True)
@@ -52,7 +54,7 @@ def patch_components(experiment: Experiment, settings: CircuitSettings) -> xr.Da
     earlier = _patch_earlier(experiment, estimates, before, settings.candidates)
     result["earlier_effect"] = _HEAD, mean(earlier)
     result["earlier_score"] = _HEAD, score(earlier)
-    result.update(_attention(experiment, _ranked(score(last))[:_SHOWN_HEADS]))
+    result.update(_attention(experiment, _ranked(score(last), exists)))
     return result.assign_coords(
         role=list(spans), position=("role", [span[-1] for span in spans.values()])
     )
@@ -72,13 +74,15 @@ def _patch_earlier(
 ) -> xr.DataArray:
     """Patch the best heads at all `positions` at once. Others are NaN in [layer, head, prompt]."""
     mask = np.zeros(estimates.shape, bool)
-    mask[tuple(_ranked(estimates)[:count].T)] = True
+    mask[tuple(_ranked(estimates, existing_heads(experiment.model.spec))[:count].T)] = True
     where = ji.at("z", position=positions) & ji.at("z", mask=ji.named(mask, *_HEAD))
     return experiment.effects(where, _HEAD, exact=True)
 
 
-def _attention(experiment: Experiment, heads: np.ndarray) -> xr.Dataset:
+def _attention(experiment: Experiment, ranked: np.ndarray) -> xr.Dataset:
+    """Give the mean patterns of the best heads, among those that have a pattern."""
     model, prompts = experiment.model, experiment.task.prompts(experiment.rows(discovery=True))
+    heads = ranked[np.isin(ranked[:, 0], attention_layers(model.spec))][:_SHOWN_HEADS]
     return xr.Dataset(
         {"attention": (("top_head", "key_position"), experiment.attention[*heads.T])},
         coords={
@@ -88,19 +92,20 @@ def _attention(experiment: Experiment, heads: np.ndarray) -> xr.Dataset:
     )
 
 
-def _ranked(effects: np.ndarray) -> np.ndarray:
-    """Sort the (layer, head) pairs by falling effect."""
-    return np.column_stack(np.unravel_index(np.argsort(-effects, None, "stable"), effects.shape))
+def _ranked(effects: np.ndarray, exists: np.ndarray) -> np.ndarray:
+    """Sort the (layer, head) pairs that `exists` flags by falling effect."""
+    return np.argwhere(exists)[np.argsort(-effects[exists], kind="stable")]
 
 
-def rank_heads(patched: xr.Dataset) -> np.ndarray:
+def rank_heads(patched: xr.Dataset, exists: np.ndarray) -> np.ndarray:
     """Rank heads by the larger of two exact scores: at the last position, and before it."""
-    return _ranked(np.fmax(patched["head_score"].values[..., -1], patched["earlier_score"].values))
+    scores = np.fmax(patched["head_score"].values[..., -1], patched["earlier_score"].values)
+    return _ranked(scores, exists)
 
 
 def find_circuit(experiment: Experiment, patched: xr.Dataset, how: CircuitSettings) -> xr.Dataset:
     """Find the fewest top heads that reach the target, and faithfulness by count (Figure 11)."""
-    ranked = rank_heads(patched)
+    ranked = rank_heads(patched, existing_heads(experiment.model.spec))
     total = len(ranked)
     ladder = list(range(total + 1)) if total <= _EVERY_COUNT else _doubling(total)
 

@@ -19,6 +19,7 @@ from jaxinterp.arithmetic.accounts import training
 from jaxinterp.arithmetic.estimates import jsonable
 from jaxinterp.arithmetic.heuristics import Heuristic
 from jaxinterp.arithmetic.knockout import CHOICES
+from jaxinterp.arithmetic.layers import check_layers
 from jaxinterp.arithmetic.localization import check_first_late
 from jaxinterp.arithmetic.pipeline import Grids, OperatorRun, TaskRun
 from jaxinterp.arithmetic.settings import DynamicsSettings
@@ -127,6 +128,7 @@ def dynamics_settings(
 def _check_against_model(settings: DynamicsSettings, last: checkpoints.Checkpoint) -> None:
     """Refuse a config that does not suit the model, before any old result is moved."""
     description = networks.describe(last.model, revision=last.revision)
+    check_layers(description.spec)
     check_first_late(settings.neurons, last.model, description.spec.layers)
     grids = Grids(settings.prompts, description.tokenizer)
     for operator in settings.operators:

@@ -12,6 +12,7 @@ import xarray as xr
 import jaxinterp as ji
 from jaxinterp import circuits, metrics
 from jaxinterp.arithmetic.grid import PlaceTask
+from jaxinterp.arithmetic.layers import attention_layers
 
 _ROUNDING = 1e-4  # of a normalized logit
 
@@ -70,10 +71,16 @@ class Experiment:
 
     @cached_property
     def attention(self) -> np.ndarray:
-        """Average the last token's pattern over the discovery prompts: [layer, head, key]."""
+        """Average the last token's pattern over the discovery prompts: [layer, head, key].
+
+        A layer that has no pattern is NaN.
+        """
         prompts = self.task.prompts(self.rows(discovery=True))
         patterns = self.model.record_mean(prompts, ji.at("pattern", position=-1))
-        return np.asarray(patterns.unwrap("layer", "head", "key_position"), np.float32)
+        recorded, spec = patterns.unwrap("layer", "head", "key_position"), self.model.spec
+        by_layer = np.full((spec.layers, *recorded.shape[1:]), np.nan, np.float32)
+        by_layer[attention_layers(spec)] = recorded
+        return by_layer
 
     def faithfulness(self, kept: Mapping[Any, circuits.Circuit], *, discovery: bool) -> xr.Dataset:
         rows = self.rows(discovery=discovery)

@@ -12,6 +12,7 @@ from jaxinterp.arithmetic.classification import HeuristicScorer, warn_of_unused
 from jaxinterp.arithmetic.experiment import Experiment
 from jaxinterp.arithmetic.grid import PlaceTask, Tokens, make_grid, read_grid
 from jaxinterp.arithmetic.heuristics import Heuristic, Rule, catalogue, other_catalogue, truth_table
+from jaxinterp.arithmetic.layers import check_layers
 from jaxinterp.arithmetic.settings import OPERATORS, PromptSettings, StudySettings
 from jaxinterp.arithmetic.stages import Stages
 from jaxinterp.errors import InputError
@@ -53,6 +54,7 @@ class OperatorRun:
         stages: Stages,
         custom: Iterable[Heuristic] = (),
     ) -> None:
+        check_layers(model.spec)
         localization.check_first_late(settings.neurons, model.name, model.spec.layers)
         self.model, self.grids, self.settings, self.stages = model, grids, settings, stages
         self.tokens, self.name, self.custom = grids[operator], OPERATORS[operator], list(custom)

@@ -13,6 +13,7 @@ from jaxinterp.arithmetic import localization, survey
 from jaxinterp.arithmetic.accounts.replacement import PATCH_BYTES
 from jaxinterp.arithmetic.grid import PlaceTask, make_grid, read_grid
 from jaxinterp.arithmetic.knockout import CHOICES
+from jaxinterp.arithmetic.layers import existing_heads, is_hybrid
 from jaxinterp.arithmetic.settings import StudySettings
 from jaxinterp.loading.networks import abstract_network
 from jaxinterp.model.api import Model
@@ -50,7 +51,7 @@ def study_stages(model: Model, settings: StudySettings) -> dict[str, StageCost]:
         "replacement": stages.replacement(len(settings.accounts.terms)),
         **({} if stages.task.tokens.split else {"phases": stages.phases()}),
         "first_mlp": stages.first_mlp(),
-        "attention_knockout": stages.attention_knockout(),
+        **({} if is_hybrid(model.spec) else {"attention_knockout": stages.attention_knockout()}),
     }
 
 
@@ -76,6 +77,7 @@ class _Stages:
 
     def __init__(self, model: Model, settings: StudySettings) -> None:
         self.model, self.spec, self.settings = model, model.spec, settings
+        self.heads = int(existing_heads(self.spec).sum())  # in all layers
         self.rng = np.random.default_rng(0)
         self.tasks: list[PlaceTask] = []
         self.sizes: dict[str, int] = {}  # of each operator's whole grid
@@ -107,7 +109,7 @@ class _Stages:
         estimates = self._effects(where, ("layer", "head", "position"), exact=False)
         # The candidates may be in any layer, so one head of each stands for them.
         where = ji.at("z", head=0, position=tokens[:-1])
-        candidates = min(how.candidates, self.spec.layers * self.spec.heads) / self.spec.layers
+        candidates = min(how.candidates, self.heads) / self.spec.layers
         earlier = self._effects(where, ("layer",), exact=True).times(candidates)
         where = ji.at("mlp_out", position=[span[0] for span in self.task.spans.values()])
         mlps = self._effects(where, ("layer", "position"), exact=True, most=how.mlp_prompts)
@@ -115,7 +117,7 @@ class _Stages:
 
     def circuit(self) -> StageCost:
         """Cost the search: sizes double on both sets of prompts, and a refinement tries three."""
-        doublings = math.log2(self.spec.layers * self.spec.heads) + 2
+        doublings = math.log2(self.heads) + 2
         refinements = min(self.settings.circuit.refinements, doublings / 2)
         sizes = math.ceil(doublings)
         return self.faithfulness(math.ceil(2 * sizes + 3 * refinements + 1), thinned=False)

@@ -8,6 +8,7 @@ from jaxinterp.arithmetic import figures, paper
 from jaxinterp.arithmetic.claims import OVERLAP, Claim
 from jaxinterp.arithmetic.classification import RULES, SIDES
 from jaxinterp.arithmetic.grid import WHOLE
+from jaxinterp.arithmetic.layers import attention_layers, is_hybrid
 from jaxinterp.arithmetic.pipeline import TaskRun
 from jaxinterp.arithmetic.settings import OPERATORS
 from jaxinterp.arithmetic.summary import shown_claims
@@ -138,6 +139,14 @@ def circuit(summary: Json, runs: Sequence[TaskRun]) -> Section:
         "One prompt can swamp a mean of ratios, so parts are ranked and drawn by their score: "
         "the mean of sign(effect) x ln(1 + |effect|). The arrays hold the plain mean too."
     )
+    top_heads, spec = "the top heads", runs[0].model.spec
+    if is_hybrid(spec):
+        top_heads += " of the attention layers"
+        lead += (
+            f" The layers with attention are {', '.join(map(str, attention_layers(spec)))}. The "
+            "others are delta layers, whose value heads are patched and ranked too, but have no "
+            "pattern to draw. A head that its layer lacks is grey."
+        )
     earlier = "heads at all earlier tokens of the problem, patched exactly"
     if how.candidates < runs[0].circuit.sizes["rank"]:
         earlier += f". Attribution chose these {how.candidates}, and the others are grey"
@@ -163,7 +172,7 @@ def circuit(summary: Json, runs: Sequence[TaskRun]) -> Section:
             Picture(
                 "figure-2-attention",
                 figures.attention(runs),
-                "Figure 2: where the top heads look from the last position, averaged over the "
+                f"Figure 2: where {top_heads} look from the last position, averaged over the "
                 "discovery prompts. The tokens are those of the first prompt.",
             ),
             Picture(

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import time
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from jaxinterp.arithmetic.appendix import report as appendix
 from jaxinterp.arithmetic.estimates import jsonable
 from jaxinterp.arithmetic.grid import Grid, find_problem, make_grid
 from jaxinterp.arithmetic.heuristics import Heuristic, catalogue
+from jaxinterp.arithmetic.layers import check_layers
 from jaxinterp.arithmetic.phases import report as phases
 from jaxinterp.arithmetic.pipeline import Grids, OperatorRun
 from jaxinterp.arithmetic.settings import StudySettings
@@ -26,6 +28,7 @@ from jaxinterp.arithmetic.summary import overlaps, summarize
 from jaxinterp.files.config import read_config
 from jaxinterp.files.output import prepare_folder, write_atomic
 from jaxinterp.files.owned import FIGURES, REPORT, check_outputs
+from jaxinterp.loading import networks
 from jaxinterp.loading.networks import check_dtype
 from jaxinterp.model.api import Model
 from jaxinterp.report import Section, write_report
@@ -66,6 +69,8 @@ def run_study(
     stages = Stages(out / "arrays", progress=progress)
     if not isinstance(model, Model):
         name = str(settings.model)
+        with warnings.catch_warnings(action="ignore"):  # loading will give them
+            check_layers(networks.describe(name, revision=settings.revision).spec)
         model = ji.load(name, revision=settings.revision, dtype=settings.dtype, mesh=mesh)
 
     grids = Grids(settings.prompts, model.tokenizer)

@@ -147,6 +147,7 @@ def _run_dynamics(
     delete_downloads: bool,
 ) -> None:
     from jaxinterp.arithmetic.dynamics import dynamics_settings, run_dynamics
+    from jaxinterp.arithmetic.layers import check_layers
     from jaxinterp.arithmetic.plan import ASSUMED, dynamics_stages
 
     overrides = {"dtype": flags.dtype}
@@ -156,7 +157,7 @@ def _run_dynamics(
     def planned(revision: str | None, count: int) -> dry_run.PlannedCommand:
         work = partial(dynamics_stages, settings=settings, steps=count)
         return dry_run.PlannedCommand(
-            config, name, revision, settings.dtype, work, count, (ASSUMED,)
+            config, name, revision, settings.dtype, work, count, (ASSUMED,), check_spec=check_layers
         )
 
     if flags.dry_run:
@@ -306,6 +307,9 @@ def _show(data: xr.Dataset) -> None:
     values = data[name].transpose("step", ...).values.reshape(data.sizes["step"], -1)
     columns = {str(name): values[:, 0]}
     if values.shape[1] > 1 and values.dtype.kind in "biuf":
+        # A cell that its layer lacks is NaN at every step, and would hide all the others.
+        if (exists := ~np.isnan(values).all(0)).any():
+            values = values[:, exists]
         columns = {f"lowest {name}": values.min(1), f"highest {name}": values.max(1)}
     flags = ("broken", "duplicate", "stale")
     say_table(

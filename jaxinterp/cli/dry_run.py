@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from jaxinterp.model.api import Model, load
 from jaxinterp.nn.attaching import Dictionary
 from jaxinterp.nn.products import wide
 from jaxinterp.nn.sharding import make_mesh
+from jaxinterp.nn.spec import Spec
 from jaxinterp.planning.plan import DryRunPlan, Setup, Work, make_plan
 
 REMOTE_HOST_BYTES = 128 * 10**9  # with --device, unless --host-memory says otherwise
@@ -35,6 +36,8 @@ class PlannedCommand:
     steps: int = 1  # how many checkpoints it loads
     notes: tuple[str, ...] = ()  # what its plan assumes
     dictionaries: Sequence[tuple[Dictionary, str]] = ()  # to attach, each with its site's name
+    # This refuses an architecture that the command cannot take, whether or not its weights fit.
+    check_spec: Callable[[Spec], None] | None = None
 
 
 def report(run: PlannedCommand, flags: Flags) -> None:
@@ -102,6 +105,8 @@ def _setup(run: PlannedCommand, flags: Flags, description: Description | None) -
         raise InputError(f"--device {flags.device!r} is not known. {hint}")
     sizes = None if flags.mesh is None else parse_mesh(flags.mesh)
     description = description or describe(run.model, revision=run.revision)
+    if run.check_spec is not None:
+        run.check_spec(description.spec)
     setup = Setup(run.model, description, run.dtype, device, host, dictionaries=run.dictionaries)
     if flags.host_memory is not None:
         try:

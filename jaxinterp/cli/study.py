@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from jaxinterp.arithmetic import run_study
+from jaxinterp.arithmetic.layers import check_layers
 from jaxinterp.arithmetic.plan import ASSUMED, study_stages
 from jaxinterp.arithmetic.reporting import Json, number
 from jaxinterp.arithmetic.settings import OPERATORS
@@ -33,6 +34,7 @@ def run(
         settings.dtype,
         partial(study_stages, settings=settings),
         notes=(ASSUMED,),
+        check_spec=check_layers,
     )
     if flags.dry_run:
         dry_run.report(planned, flags)

@@ -48,16 +48,17 @@ def loss(network, tokens, scored):
     return errors.mean(where=scored[:, 1:])
 
 
-def save(network, tokenizer, folder):
+def save(network, config, tokenizer, folder):
     folder.mkdir(parents=True, exist_ok=True)
     special = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer.json").write_text(tokenizer.to_str())
     (folder / "tokenizer_config.json").write_text(json.dumps(special | {"unk_token": "<unk>"}))
     safetensors.numpy.save_file(export(network, np.dtype(np.float16)), folder / "model.safetensors")
 
 
-def main():
+def train(config, folder, saved):
+    """Train a model of some config, and save it in `folder` at each of the steps `saved`."""
     tokenizer, rng = make_tokenizer(), np.random.default_rng(0)
     problems = rng.permutation([(a, b) for a in range(25) for b in range(25)])[:470]
     tokens = np.full((len(problems), 12), WORDS.index("</s>"))
@@ -77,13 +78,13 @@ def main():
         changes, state = optimizer.update(slopes, state, network)
         return optax.apply_updates(network, changes), state
 
-    network = random_network(make_spec(CONFIG), seed=0)
+    network = random_network(make_spec(config), seed=0)
     state = optimizer.init(network)
-    for step in range(SAVED[-1] + 1):
-        if step in SAVED:
-            save(network, tokenizer, Path(__file__).parent / "digits" / f"step{step}")
+    for step in range(saved[-1] + 1):
+        if step in saved:
+            save(network, config, tokenizer, folder / f"step{step}")
         network, state = update(network, state, rng.integers(len(tokens), size=128))
 
 
 if __name__ == "__main__":
-    main()
+    train(CONFIG, Path(__file__).parent / "digits", SAVED)

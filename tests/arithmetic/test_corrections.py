@@ -33,7 +33,7 @@ def test_one_prompt_or_an_estimate_does_not_rank_a_head():
             "earlier_score": (("layer", "head"), [[np.nan, np.nan, 0.01, 3.0]]),
         }
     )
-    assert components.rank_heads(patched)[:, 1].tolist() == [3, 1, 0, 2]
+    assert components.rank_heads(patched, np.ones((1, 4), bool))[:, 1].tolist() == [3, 1, 0, 2]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Appendix B.2: does a head copy a token's own information, or what that token gathered earlier?
 
 Attention weights are set to 0, as in the paper, and the others are not scaled up to make up.
+A hybrid is left out, since its delta layers would go on reading the tokens that are cut.
 """
 
 import numpy as np
@@ -11,6 +12,7 @@ from jaxinterp import metrics
 from jaxinterp.arithmetic import estimates
 from jaxinterp.arithmetic.estimates import UNKNOWN, Estimate
 from jaxinterp.arithmetic.experiment import Experiment
+from jaxinterp.arithmetic.layers import is_hybrid
 from jaxinterp.arithmetic.pipeline import TaskRun
 
 ROLES = ("op1", "operator", "op2")
@@ -65,6 +67,8 @@ def knock_out(experiment: Experiment, heads: np.ndarray) -> xr.Dataset:
 
 
 def measure(run: TaskRun, rng: np.random.Generator) -> dict[str, Estimate]:
+    if is_hybrid(run.model.spec):
+        return {f"attention_knockout.{role}_{cut}": UNKNOWN for role in ROLES for cut in CUTS}
     correct, found = attention_knockout(run)["correct"], {}
     for role in ROLES:
         for cut in CUTS:

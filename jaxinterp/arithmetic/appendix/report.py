@@ -9,6 +9,7 @@ from matplotlib.ticker import PercentFormatter
 from jaxinterp.arithmetic import figures
 from jaxinterp.arithmetic.appendix.attention import CUTS, ROLES, attention_knockout
 from jaxinterp.arithmetic.appendix.first_mlp import CHOICES, HEADLINES, first_mlp
+from jaxinterp.arithmetic.layers import attention_layers, is_hybrid
 from jaxinterp.arithmetic.pipeline import TaskRun
 from jaxinterp.arithmetic.reporting import number
 from jaxinterp.report import Picture, Section, Table
@@ -91,7 +92,15 @@ def _profiles(runs: Sequence[TaskRun]) -> Figure:
 
 
 def attention_section(runs: Sequence[TaskRun]) -> Section:
-    rows = []
+    title, spec, rows = "What the heads copy", runs[0].model.spec, []
+    if is_hybrid(spec):
+        why = (
+            "Appendix B.2's attention knockout is left out. It hides a token by setting attention "
+            f"weights to 0, and {spec.layers - len(attention_layers(spec))} of this model's "
+            f"{spec.layers} layers are delta layers, which have no such weights. They would go on "
+            "reading the token, so answers that survived the cut would show nothing."
+        )
+        return Section(title, [why])
     for run in runs:
         for role in ROLES:
             cut = attention_knockout(run).sel(role=role)
@@ -100,7 +109,7 @@ def attention_section(runs: Sequence[TaskRun]) -> Section:
             cells = [number(None if np.isnan(value) else value) for value in left]
             rows.append([run.task.name, role, reader, number(float(cut["attention"])), *cells])
     return Section(
-        "What the heads copy",
+        title,
         [
             "A role's reader is the head of the circuit that attends most to it from the last "
             "position. In the layers before that head, the role's attention to earlier tokens is "
