@@ -76,7 +76,7 @@ def sweep(
     device: Device = None,
     host_memory: HostMemory = None,
 ) -> None:
-    """Patch or ablate each head, layer, position, neuron or feature in turn."""
+    """Patch or ablate each head, layer, position, expert, neuron or feature in turn."""
     _run("sweep", locals())
 
 

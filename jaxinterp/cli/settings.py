@@ -111,6 +111,8 @@ class EditConfig:
     head: Indices = None
     neuron: Indices = None
     feature: Indices = None
+    # Stored attributions are known by their config's repr, which a new field must not change.
+    expert: Indices = field(default=None, repr=False)
     position: Positions = None
     key_position: Positions = None
     factor: float | None = None
@@ -140,7 +142,7 @@ class EditConfig:
         return [item for items in given for item in items if isinstance(item, str)]
 
     def build(self, source: Prompts | None = None, bos: bool | None = None) -> Edit:
-        axes = ("layer", "head", "neuron", "feature", "position", "key_position")
+        axes = ("layer", "head", "expert", "neuron", "feature", "position", "key_position")
         where = ji.at(self.site, **{axis: expand(getattr(self, axis)) for axis in axes})
         if self.reference is not None:
             file = read_prompts(self.reference, renamed=self.columns, spans=self.names)

@@ -143,10 +143,12 @@ def _inputs_digest(model: Model, config: SweepConfig) -> str:
     """Hash what tells one attribution from another. Checking or printing more cells does not."""
     from jaxinterp.storage.identity import PORTABLE_WEIGHTS, digest, weights_identity
 
-    files = [config.prompts, *(edit.reference for edit in (config.edit, *config.background))]
+    edits = (config.edit, *config.background)
+    files = [config.prompts, *(edit.reference for edit in edits)]
     contents = [file.read_bytes() for file in files if file]
     weights = weights_identity(model.network)[PORTABLE_WEIGHTS]
-    return digest([repr(replace(config, exact=0, top=0)), contents, weights])
+    experts = [(i, repr(edit.expert)) for i, edit in enumerate(edits) if edit.expert is not None]
+    return digest([repr(replace(config, exact=0, top=0)), contents, weights, *experts])
 
 
 def parse_shard(text: str) -> tuple[int, int]:

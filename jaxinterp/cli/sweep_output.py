@@ -96,4 +96,5 @@ def present(result: xr.DataArray, out: Path, *, title: str, top: int) -> None:
     if len(unranked):
         first = ", ".join(f"{axis} {unranked[axis].iloc[0]}" for axis in axes)
         say(f"\nNaN, and so not ranked: {len(unranked):,} of {len(table):,} cells, from {first}.")
+        say("Such a cell gave a NaN metric, lies outside the edit, or is one that its layer lacks.")
     say(f"\nWrote sweep.zarr, sweep.csv and sweep.png to {out}")

@@ -125,7 +125,7 @@ CLASSES = (
     Coverage(
         "EditConfig",
         "kind site layer head neuron position factor reference",
-        {"columns": {}, "key_position": None, "feature": None},
+        {"columns": {}, "key_position": None, "feature": None, "expert": None},
     ),
     Coverage(
         "DictionaryConfig",

@@ -11,6 +11,7 @@ from jaxinterp.cli import dry_run
 from jaxinterp.cli.common import Flags
 from jaxinterp.engine import devices
 from jaxinterp.files import bundled
+from jaxinterp.files.config import read_toml
 from jaxinterp.loading import hub
 
 LLAMA = "meta-llama/Meta-Llama-3-8B"
@@ -41,6 +42,7 @@ def stage_flops(printed):
 @pytest.mark.parametrize(("kind", "name"), BUNDLED)
 def test_every_bundled_config_fits_h100s_and_128_gb(command, kind, name):
     flags = {"paper": ["--model", "embedded"], "llama-3-70b": ["--mesh", "model=8"]}
+    flags["qwen3.5-35b-a3b-experts"] = ["--mesh", "model=2"]
     status, said, err = command(kind, name, *flags.get(name, []), "--dry-run", "--device", "h100")
     assert status == 0, err
     assert said.endswith("It fits.\n") and facts(said)["Host memory"].endswith("of 128 GB")
@@ -51,7 +53,9 @@ def test_every_bundled_config_fits_h100s_and_128_gb(command, kind, name):
         # A series needs no probes where its config names the first late layer.
         assert ("probes" in stage_flops(said)) == ((kind, name) != ("checkpoints", "pythia-6.9b"))
         # GPT-J was published in float32, and the others in 16 bits.
-        low, high = {"gpt-j-6b": (24, 25), "llama-3-70b": (17, 18)}.get(name, (13, 17))
+        sizes = {"gpt-j-6b": (24, 25), "llama-3-70b": (17, 18), "qwen3.5-9b": (17, 18)}
+        low, high = sizes.get(name, (13, 17))
+        assert ("attention_knockout" in said) == (kind == "study" and name != "qwen3.5-9b")
         assert low < float(facts(said)["Memory per device"].split("(")[1].split()[0]) < high
 
 
@@ -72,6 +76,29 @@ def test_a_plan_splits_llama_3_70b_over_devices_that_are_not_here(command):
     said = facts(command("sweep", "--model", "meta-llama/Meta-Llama-3-70B", *flags).out)
     assert f"({2 * 70.55 / 8:.1f} GB of weights" in said["Memory per device"]
     assert said["Cells"].startswith("5,120") and said["Download"] == "141 GB"
+
+
+def test_the_expert_sweep_of_35b_needs_a_second_h100(command):
+    status, _, err = command("sweep", "qwen3.5-35b-a3b-experts", "--dry-run", "--device", "h100")
+    assert status == 2 and "--mesh data=1,model=2 (2 devices)" in err
+
+
+@pytest.mark.parametrize("words", ["study paper", "checkpoints olmo-3-7b"])
+def test_a_study_of_experts_is_refused_as_such_even_if_they_do_not_fit(command, words):
+    flags = ["--model", "mistralai/Mixtral-8x7B-v0.1", "--dry-run", "--device", "h100"]
+    status, _, err = command(*words.split(), *flags)
+    assert status == 2 and "this mixtral model has experts" in err
+
+
+def test_the_olmoe_series_finds_its_steps_in_order(monkeypatch):
+    config = read_toml(bundled.folder("configs") / "checkpoints" / "olmoe-experts.toml")
+    names = [f"step{n}-tokens{n * 2**22 // 10**9}B" for n in range(5000, 1220001, 5000)]
+    versions = dict.fromkeys(sorted([*names, "main", "fp32"]), "commit")
+    monkeypatch.setattr(listing, "list_revisions", lambda _: versions)
+    assert [each.revision for each in listing.find(config["model"])] == names
+    chosen = listing.find(config["model"], steps=config["steps"])
+    assert [each.step for each in chosen] == config["steps"]
+    assert chosen[0].revision == "step5000-tokens20B"
 
 
 def test_attribution_is_planned_as_attribution(command, heads_config):
