@@ -15,6 +15,7 @@ import pytest
 import tiny
 
 import jaxinterp as ji
+from jaxinterp.engine import devices
 
 # Padded, and of a number that neither 2 nor 4 devices divide.
 BASE = [[5, 6, 7, 8], [9, 10, 11], [12, 13, 14, 15]]
@@ -133,6 +134,23 @@ def on_meshes(folder):
     Path(folder, "found").write_bytes(pickle.dumps(found))
 
 
+def hybrid_mixture(mesh=None):
+    """Sweep and generate with a model that has both delta layers and experts."""
+    model = ji.load(tiny.folder("qwen3_5_moe_text"), mesh=mesh)
+    edit, metric = ji.zero(ji.at("expert_out")), ji.metrics.logit_diff(ANSWERS, OTHERS)
+    block = model.network.blocks[0]
+    return {
+        "experts": ji.sweep(model, BASE, edit, over=("layer", "expert"), metric=metric).values,
+        "heads": heads(model).values,
+        "generate": np.array(model.generate(BASE, max_tokens=3)),
+        "shards": {name: w.addressable_shards[0].data.shape for name, w in block.items()},
+    }
+
+
+def hybrid_mixture_on_mesh(folder, mesh):
+    Path(folder, "found").write_bytes(pickle.dumps(hybrid_mixture(mesh)))
+
+
 def edit_on_host(folder, port, host):
     from jaxinterp.cli.hosts import join
 
@@ -163,12 +181,13 @@ def on_host(folder, port, process_id):
     jax.distributed.shutdown()
 
 
-def lower_70b(folder):
-    """Trace and lower the unedited runs and one tile of a head sweep, with no weight in memory."""
+def lower_sweep(network, base, edit, over, metric, memory="30GB"):
+    """Trace and lower a sweep's unedited runs and its first tile, with no weight in memory.
+
+    Returns the program, the sweep's planned cost and the weights' bytes on each device.
+    """
     from jaxinterp.engine import costs
     from jaxinterp.engine.jobs import Job
-    from jaxinterp.loading.networks import abstract_network, card_spec
-    from jaxinterp.nn.sharding import make_mesh
     from jaxinterp.planning import tools
     from jaxinterp.sweeps import tiles
     from jaxinterp.sweeps.base_run import BaseRun
@@ -176,26 +195,64 @@ def lower_70b(folder):
     from jaxinterp.sweeps.plan import Planner
     from jaxinterp.sweeps.problem import make_problem
 
-    base, source = np.random.default_rng(0).integers(1000, size=(2, 16, 32)).tolist()
-    edit, over = ji.patch(ji.at("z"), source=source), ("layer", "head")
-    metric = ji.metrics.indirect_effect([1] * 16, [2] * 16)
-
     def first_tile(network):
         problem = make_problem(ji.Model(network), base, edit, over, metric)
         kind, todo = ExactRunner(problem), np.arange(len(problem.cells))
-        planner = Planner(kind, todo, Job(costs.budget(network, "30GB")), None)
+        planner = Planner(kind, todo, Job(costs.budget(network, memory)), None)
         chunk = next(planner.job.chunks(problem.scorer.batch.lengths, planner.need))
         run, tile = BaseRun(problem, chunk.rows, planner.keep), planner.plan(chunk, todo).tiles[0]
         return tiles.score(run, tile, kind.run(run, tile))
 
+    cost = tools.sweep(ji.Model(network), base, edit, over=over, metric=metric, memory=memory)
+    return jax.jit(first_tile, keep_unused=True).lower(network), cost, costs.weight_bytes(network)
+
+
+def lower_35b(folder):
+    """Lower an expert sweep of all 40 layers, and compile one of a delta and an attention layer."""
+    from jaxinterp.loading.networks import abstract_network, card_spec
+    from jaxinterp.nn.sharding import make_mesh
+
+    base = np.random.default_rng(0).integers(1000, size=(4, 16)).tolist()
+    edit, over = ji.zero(ji.at("expert_out", position=-1)), ("layer", "expert")
+
+    def lowered(spec, dtype):
+        network = abstract_network(spec, dtype, make_mesh({"model": 2}))
+        return lower_sweep(network, base, edit, over, ji.metrics.logit_diff([1] * 4, [2] * 4))
+
+    # Compile what an accelerator would run, which takes several experts' matrices in one step.
+    jax.lax.platform_dependent = lambda *arguments, default, **_: default(*arguments)
+    spec = card_spec("Qwen/Qwen3.5-35B-A3B")
+    with devices.planning_for(devices.KNOWN["h100"]):
+        whole, cost, weights = lowered(spec, "mixed")
+        # In float32, because XLA would copy 16-bit weights to widen them for a CPU.
+        two_layers = dataclasses.replace(spec, mixers=spec.mixers[2:4], mlps=spec.mlps[:2])
+        short, short_cost, short_weights = lowered(two_layers, "float32")
+    compiled = short.compile()
+    found = {
+        "partitioned": "num_partitions = 2" in whole.as_text(),
+        "cost": cost,
+        "weights": weights,
+        "short_cost": short_cost,
+        "short_weights": short_weights,
+        "short_arguments": compiled.memory_analysis().argument_size_in_bytes,
+        "short_temporaries": compiled.memory_analysis().temp_size_in_bytes,
+        "short_text": compiled.as_text(),
+    }
+    Path(folder, "found").write_bytes(pickle.dumps(found))
+
+
+def lower_70b(folder):
+    """Lower a head sweep of all 80 layers, and compile one of two."""
+    from jaxinterp.loading.networks import abstract_network, card_spec
+    from jaxinterp.nn.sharding import make_mesh
+
+    base, source = np.random.default_rng(0).integers(1000, size=(2, 16, 32)).tolist()
+    edit, over = ji.patch(ji.at("z"), source=source), ("layer", "head")
+    metric = ji.metrics.indirect_effect([1] * 16, [2] * 16)
+
     def lowered(spec):
         network = abstract_network(spec, "float32", make_mesh({"model": 8}))
-        cost = tools.sweep(ji.Model(network), base, edit, over=over, metric=metric, memory="30GB")
-        return (
-            jax.jit(first_tile, keep_unused=True).lower(network),
-            cost,
-            costs.weight_bytes(network),
-        )
+        return lower_sweep(network, base, edit, over, metric)
 
     spec = card_spec("meta-llama/Meta-Llama-3-70B")
     whole, cost, weights = lowered(spec)

@@ -39,3 +39,15 @@ def test_a_dictionary_on_a_mesh(found):
 
 def test_a_store_from_one_device_resumes_on_four(found):
     np.testing.assert_allclose(found["resumed"], jobs.on_one_device()["heads"], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_delta_layers_and_experts_on_a_mesh(tmp_path):
+    job = jobs.start(jobs.hybrid_mixture_on_mesh, tmp_path, jobs.MESHES["2x2"], devices=4)
+    assert jobs.wait(job) == [0]
+    split, whole = pickle.loads((tmp_path / "found").read_bytes()), jobs.hybrid_mixture()
+    for name in ("experts", "heads", "generate"):
+        np.testing.assert_allclose(split[name], whole[name], atol=1e-5, err_msg=name)
+    halved = {"q": 1, "k": 1, "v": 1, "z_gate": 1, "o": 0, "gate": 2, "up": 2, "down": 1}
+    for name, axis in halved.items():
+        assert 2 * split["shards"][name][axis] == whole["shards"][name][axis], name

@@ -1,6 +1,8 @@
 """Costs from shapes alone."""
 
+import math
 import pickle
+import re
 
 import jax
 import jobs
@@ -55,3 +57,36 @@ def test_a_sweep_of_llama_3_70b_lowers_on_eight_devices_and_fits(tmp_path):
     assert found["cost"].cells == 80 * 64
     assert 35e9 < found["weights"] + found["cost"].activation_bytes < 80e9
     assert found["short_weights"] == pytest.approx(found["short_arguments"], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_an_expert_sweep_of_35b_lowers_on_two_devices_and_moves_no_expert(tmp_path):
+    assert jobs.wait(jobs.start(jobs.lower_35b, tmp_path, devices=2)) == [0]
+    found = pickle.loads((tmp_path / "found").read_bytes())
+    assert found["partitioned"] and found["cost"].cells == 40 * 256
+    assert 34e9 < found["weights"] + found["cost"].activation_bytes < H100.memory
+    assert found["short_weights"] == pytest.approx(found["short_arguments"], rel=1e-3)
+    assert found["short_temporaries"] <= found["short_cost"].activation_bytes
+    # An expert's matrices are [2048, 512] and [512, 2048], and a device holds 256 of the 512.
+    sent = re.findall(r"= (.*?) (?:all-\w+|all-to-all|collective-permute)\(", found["short_text"])
+    shapes = [shape for result in sent for shape in re.findall(r"\[([\d,]+)\]", result)]
+    assert shapes and not re.search(r"\[256,(2048,512|512,2048)\]", found["short_text"])
+    assert not [shape for shape in shapes if re.search(r"2048,(512|256)$|,(512|256),2048$", shape)]
+    assert max(math.prod(map(int, shape.split(","))) for shape in shapes) < 256 * 2048 * 256
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("where", "over", "cells"),
+    [
+        (ji.at("z", position=-1), ("layer", "head"), 32 * 32),
+        (ji.at("mlp_post", layer=16, position=-1), ("neuron",), 12288),
+    ],
+)
+def test_the_studys_sweeps_of_qwen3_5_lower_and_fit_one_h100(where, over, cells):
+    base, source = np.random.default_rng(0).integers(1000, size=(2, 100, 20)).tolist()
+    network = abstract_network(card_spec("Qwen/Qwen3.5-9B"), "mixed")
+    edit, metric = ji.patch(where, source), ji.metrics.indirect_effect([1] * 100, [2] * 100)
+    with devices.planning_for(H100, 128 * 10**9):
+        _, cost, weights = jobs.lower_sweep(network, base, edit, over, metric, None)
+    assert cost.cells == cells and 17e9 < weights + cost.activation_bytes < H100.memory
