@@ -46,10 +46,10 @@ def errors(tool, family, dtypes, against="float32", **options):
 
     with jax.enable_x64(against == "float64"):
         exact, _ = effects(against)
-    pairs = []
+    pairs, exists = [], ~np.isnan(exact)  # a layer may lack a head
     for values, reported in map(effects, dtypes):
-        pairs.append((rms((values - exact)[(values != 0) | (exact != 0)]), reported))
-    return *pairs, rms(exact)
+        pairs.append((rms((values - exact)[exists & ((values != 0) | (exact != 0))]), reported))
+    return *pairs, rms(exact[exists])
 
 
 def neurons(model, **options):
@@ -76,6 +76,35 @@ def test_the_reported_error_follows_the_true_one_for_edits_of_any_size(weight, m
     *pairs, _ = errors(heads, "llama", ["float32", "bfloat16"], "float64", **options)
     for true, reported in pairs:
         assert 0.8 * true < reported < 3 * true
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "edit", "axis"),
+    [
+        ("qwen3_5_text", "patch", "head"),
+        ("qwen3_5_text", "nudge", "head"),
+        *((family, "patch", "head") for family in ("qwen3_5_moe_text", "mixtral")),
+        *((family, "reroute", "expert") for family in ("qwen3_5_moe_text", "mixtral")),
+    ],
+)
+def test_hybrids_and_mixtures_err_little_and_say_how_much(family, edit, axis):
+    base, source = np.random.default_rng(0).integers(0, 101, (2, 8, 6)).tolist()
+    edits = {
+        "patch": ji.patch(ji.at("z"), source),
+        "nudge": ji.scale(ji.at("z"), ji.named(np.full(len(base), 1.02), "prompt")),
+        "reroute": ji.add(ji.at("router_logits"), -1e4),
+    }
+    options = {"over": ("layer", axis), "metric": ji.metrics.logit_diff(1, 2)}
+
+    def sweep(model):
+        return ji.sweep(model, base, edits[edit], **options)
+
+    mixed, wide, size = errors(sweep, family, ["mixed", "float32"], "float64")
+    # With experts it never takes the difference form, and so is as accurate as float32.
+    assert mixed[0] < (1e-4 if family in tiny.MIXTURES else 0.02) * size
+    for true, reported in (mixed, wide):
+        assert true / 3 < reported < 3 * true
 
 
 def test_the_reported_error_counts_features_at_the_edge_of_a_top_k():
