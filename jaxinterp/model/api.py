@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -33,8 +34,10 @@ from jaxinterp.nn.network import Network
 from jaxinterp.nn.outline import outline
 from jaxinterp.nn.sharding import make_mesh
 from jaxinterp.nn.spec import Spec
+from jaxinterp.nn.wrapped import UserModule
 from jaxinterp.resolve.labelled import with_labels
 from jaxinterp.resolve.regions import Region
+from jaxinterp.storage.identity import digest
 
 Edits = Edit | Sequence[Edit]
 
@@ -68,7 +71,10 @@ class Model(nnx.Module):
     @property
     def network(self) -> Network:
         """The weights as plain arrays, for the engine. Not part of the public interface."""
-        return Network.of(self.transformer, self.spec, self.mesh, self.mixed)
+        network = Network.of(self.transformer, self.spec, self.mesh, self.mixed)
+        if network.spec.wrapped is None:
+            return network
+        return replace(network, spec=replace(network.spec, wrapped=with_code(network.spec.wrapped)))
 
     def __call__(
         self, token_ids: Int[ArrayLike, "prompt position"]
@@ -316,6 +322,11 @@ def load(
     network, tokenizer, end_ids, config = load_model(name, revision, dtype, make_mesh(mesh))
     label = str(name) if revision is None else f"{name}@{revision}"
     return Model(network, tokenizer, label, end_ids=end_ids, config=config)
+
+
+def with_code(module: UserModule) -> UserModule:
+    """Note what a module's code is now. jit would otherwise go on running what it first traced."""
+    return replace(module, code=digest(module.graph))
 
 
 def codec(model: Model) -> Codec:

@@ -110,6 +110,7 @@ def run_with_hooks(
 
     `fn` may change `value` in place, return a new array of its shape, or do neither.
     """
+    outline(network.spec).require_parts("run_with_hooks")
     hooks: Hooks = {}
     for pair in fwd_hooks:
         if not isinstance(pair, tuple | list) or len(pair) != 2 or not callable(pair[1]):
@@ -169,7 +170,7 @@ def _by_default(name: str) -> bool:
 
 
 def _points(spec: Spec, names: Names) -> list[Point]:
-    outline(spec).require_parts("run_with_cache and run_with_hooks")
+    outline(spec).require_parts("run_with_cache")
     stages = {name: site.stages for name, site in outline(spec).sites.items()}
     stages[NORMALIZED] = [spec.layers]
     known = {

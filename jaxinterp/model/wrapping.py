@@ -2,18 +2,22 @@
 
 import sys
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
+import jax
+import numpy as np
 from flax import nnx
 
 from jaxinterp.errors import InputError
-from jaxinterp.model.api import Model
+from jaxinterp.model.api import Model, with_code
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.outline import outline
-from jaxinterp.nn.spec import Spec
+from jaxinterp.nn.spec import Spec, Weights
 from jaxinterp.nn.wrapped import UserModule
 
 TRIAL_LENGTH = 3  # of the prompts on which the module is traced, to check its sites
+ROUNDING = 1e-5  # of the logits' spread: a smaller change is taken for none
 
 
 def wrap(module: nnx.Module, tokenizer: Any = None, *, context: int | None = None) -> Model:
@@ -38,6 +42,9 @@ def wrap(module: nnx.Module, tokenizer: Any = None, *, context: int | None = Non
     module = nnx.clone(module)
     module.eval()
     wrapped, weights = UserModule.of(module)
+    wrapped = with_code(wrapped)
+    if not wrapped.sites:
+        raise InputError("The module has no ji.Site. Put one wherever you want to record or edit.")
     for (name, layer), count in Counter(site[:2] for site in wrapped.sites).items():
         others = (site for site in wrapped.sites if site.name == name)
         if count > 1 or any((site.layer is None) != (layer is None) for site in others):
@@ -46,6 +53,24 @@ def wrap(module: nnx.Module, tokenizer: Any = None, *, context: int | None = Non
     (logits,) = wrapped.trace(min(TRIAL_LENGTH, context)).out_avals
     layers = 1 + max((site.layer or 0 for site in wrapped.sites), default=0)
     name, vocab = type(module).__name__, logits.shape[-1]
+    wrapped = replace(wrapped, is_causal=_is_causal(wrapped, weights, vocab, context))
     spec = Spec(name, vocab, context, vocab, 0, 0, 0, 0, (None,) * layers, wrapped=wrapped)  # type: ignore[arg-type]
     outline(spec)  # refuses sites of one name whose axes do not agree
     return Model(Network(weights, (), spec), tokenizer, name)
+
+
+def _is_causal(module: UserModule, weights: Weights, vocab: int, context: int) -> bool:
+    """Change one prompt's last token, and see what moves. Refuses a module that mixes prompts."""
+    tokens = np.random.default_rng(0).integers(vocab, size=(2, min(TRIAL_LENGTH, context)))
+    changed = tokens.copy()
+    changed[1, -1] = (tokens[1, -1] + 1) % vocab
+    run = jax.jit(lambda weights, ids: module.logits(weights, ids, lambda site, value: value))
+    before, after = (np.asarray(run(weights, ids), float) for ids in (tokens, changed))
+    moves = abs(after - before).max(-1) > ROUNDING * before.std(-1)
+    if moves[0].any():
+        raise InputError(
+            "The module's logits for one prompt depend on the others in its batch, so results "
+            "would depend on how prompts are chunked. Turn off batch statistics and any limit on "
+            "an expert's capacity."
+        )
+    return not moves[1, :-1].any()

@@ -55,6 +55,7 @@ class Network:
     ) -> "Network":
         if spec.wrapped is not None:
             wrapped, outer = UserModule.of(transformer)
+            wrapped = replace(wrapped, is_causal=spec.wrapped.is_causal)
             return cls(outer, (), replace(spec, wrapped=wrapped))
         weights, structure = jax.tree.flatten(transformer)
         names, expected = _layout(spec, mixed)

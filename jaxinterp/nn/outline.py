@@ -58,6 +58,9 @@ class Outline:
             return self.sites[name]
         if name in sites.WHY_ABSENT and self.blocks:
             raise InputError(f"{self.spec.family} {sites.WHY_ABSENT[name]}")
+        if not self.blocks:
+            declared = [each for each in self.sites if each != OUTPUT]
+            raise InputError(f"Your module declares no site {name!r}. {suggest(name, declared)}")
         raise InputError(
             f"This model has no site or dictionary named {name!r}. {suggest(name, self.sites)} "
             "For a dictionary's site, use the model that model.attach returns."

@@ -50,6 +50,9 @@ class UserModule:
     shapes: tuple[jax.ShapeDtypeStruct, ...]
     # Random keys are no weights. Every pass starts from the same ones.
     random_state: nnx.State = field(compare=False)
+    is_causal: bool = True  # whether a token's logits depend on no later token
+    # A hash of the module's code and of what that reads, so that compiled code is never stale.
+    code: str = ""
 
     @classmethod
     def of(cls, module: nnx.Module) -> tuple["UserModule", Weights]:
@@ -66,6 +69,13 @@ class UserModule:
         """The type of the logits."""
         return self.trace(1).out_avals[0].dtype
 
+    def require_causal(self, what: str) -> None:
+        if not self.is_causal:
+            raise InputError(
+                f"This module lets a token read later ones, so {what} would see the tokens that it "
+                "is to predict. Use answers of one token, and record the prompts by themselves."
+            )
+
     def with_weights(self, weights: Weights) -> nnx.Module:
         state = self.structure.unflatten(weights[name] for name in sorted(weights))
         return nnx.merge(self.graph, self.random_state, state, copy=True)
@@ -79,7 +89,8 @@ class UserModule:
         def checked(site: Site, value: Array) -> Array:
             declared = DeclaredSite.of(site)
             visits[declared] += 1
-            _check_visit(declared, visits[declared], jnp.shape(value), tokens.shape)
+            shape = getattr(value, "shape", f"of a {type(value).__name__}")
+            _check_visit(declared, visits[declared], shape, tokens.shape)
             if declared not in self.sites:
                 raise InputError(f"{declared} is made while the module runs. Make it in __init__.")
             if jax.extend.core.get_opaque_trace_state() != trace:
@@ -122,9 +133,7 @@ class UserModule:
         return most // (2 * length) + 1
 
 
-def _check_visit(
-    site: DeclaredSite, count: int, shape: tuple[int, ...], tokens: tuple[int, ...]
-) -> None:
+def _check_visit(site: DeclaredSite, count: int, shape: object, tokens: tuple[int, ...]) -> None:
     if count > 1:
         raise InputError(
             f"{site} is reached twice in one pass. Give each use a site with a layer= of its own. "
@@ -134,8 +143,9 @@ def _check_visit(
     if shape != wanted:
         axes = ", ".join(["prompt", "position", *dict(site.sizes)])
         raise InputError(
-            f"{site} is given the shape {shape}, but declares [{axes}], which is {wanted} here. "
-            "Declare each axis after prompt and position, in order."
+            f"{site} is given the shape {shape} for token ids of shape {tokens}, but declares "
+            f"[{axes}], which is {wanted}. Give it one array, and declare each axis after prompt "
+            "and position, in order."
         )
 
 

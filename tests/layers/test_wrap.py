@@ -231,3 +231,39 @@ def test_a_faulty_module_is_refused(module, message):
 def test_a_tool_that_needs_the_wiring_is_refused_by_name(modules, name, call):
     with pytest.raises(ji.InputError, match=f"{name}.* needs to know how a model is wired"):
         call(modules["z"][1])
+
+
+class Pooling(nnx.Module):
+    gain = 1.0
+
+    def __init__(self, axes):
+        self.axes, self.site = axes, ji.Site("hidden", channel=WIDTH)
+        self.embed = nnx.Embed(VOCAB, WIDTH, rngs=nnx.Rngs(0))
+
+    def __call__(self, token_ids):
+        x = self.embed(token_ids)
+        return self.embed.attend(self.site(x + x.mean(self.axes, keepdims=True)) * self.gain)
+
+
+def test_changed_code_is_never_run_stale(monkeypatch):
+    module = Pooling((2,))
+    model = ji.wrap(module)
+    for gain in (1.0, 5.0):
+        monkeypatch.setattr(Pooling, "gain", gain)
+        for each in (model, ji.wrap(module)):
+            logits = each.run([[3, 4]]).unwrap("prompt", "position", "vocab")
+            np.testing.assert_allclose(logits, module(jnp.array([[3, 4]])), atol=1e-5)
+
+
+def test_a_module_is_never_shown_its_answer_or_other_prompts():
+    with pytest.raises(ji.InputError, match="others in its batch"):
+        ji.wrap(Pooling((0, 1)))
+    model = ji.wrap(Pooling((1,)))
+    assert np.isfinite(ji.measure(model, PROMPTS[:1], metric=ji.metrics.log_prob(3))).all()
+    for call in (
+        lambda: ji.measure(model, PROMPTS, metric=METRIC),
+        lambda: ji.measure(model, PROMPTS, metric=ji.metrics.loss()),
+        lambda: model.generate(PROMPTS, record="hidden"),
+    ):
+        with pytest.raises(ji.InputError, match="read later ones"):
+            call()
