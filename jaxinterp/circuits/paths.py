@@ -192,7 +192,7 @@ class PathRunner(TileRunner):
         return set(range(min(entries), self.problem.network.spec.layers + 1))
 
     def run(self, base: BaseRun, tile: Tile) -> FinalStates:
-        slots, layers = base.slots(tile.starts, tile.slots), base.network.spec.layers
+        slots, layers = base.slots(tile.starts, tile.n_slots), base.network.spec.layers
         view = slots.view(base.batch)
         patches = self._first_pass(base, tile, slots, view)
 

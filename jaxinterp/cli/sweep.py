@@ -69,7 +69,7 @@ class SweepConfig(ModelConfig):
         for axis in self.axes:
             check_axis(axis)  # Only typing mistakes. The run's plan checks against the model.
         if self.exact and self.method != "attribution":
-            raise InputError('`exact` counts cells to check, and needs method = "attribution".')
+            raise InputError('`exact` counts the cells to find, and needs method = "attribution".')
         if self.rule != "gradient" and self.method != "attribution":
             raise InputError('`rule` is for the backward pass, and needs method = "attribution".')
 

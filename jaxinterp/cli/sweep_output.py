@@ -76,7 +76,12 @@ def present(result: xr.DataArray, out: Path, *, title: str, top: int) -> None:
         say(f"Rounding noise of one prompt's effect: about {result.attrs['noise']:.1g}")
     if "exact_error" in result.attrs:
         say(
-            f"Estimates against the {int(result['exact'].sum()):,} exact cells: correlation "
+            f"Patched {int(result['exact'].sum()):,} cells alone and the rest in "
+            f"{result.attrs['groups']:,} groups. The list is taken to be whole for effects above "
+            f"{result.attrs['threshold']:.3g}."
+        )
+        say(
+            "Estimates against the largest exact effects: correlation "
             f"{result.attrs['exact_correlation']:.3f}, error {result.attrs['exact_error']:.0%}"
         )
     say()

@@ -34,7 +34,7 @@ from jaxinterp.resolve.labelled import without_labels
 from jaxinterp.resolve.pairing import ReferencePairing, SourcePairing
 from jaxinterp.resolve.placing.table import given_table
 from jaxinterp.resolve.placing.target import Target
-from jaxinterp.resolve.regions import Region
+from jaxinterp.resolve.regions import AFTER_PROMPT, Region
 from jaxinterp.resolve.requests import over_features
 from jaxinterp.resolve.values import ValueTable, orthonormal
 
@@ -44,7 +44,12 @@ Parts: TypeAlias = Mapping[PositionAnchor | None, Mask]
 
 @dataclass
 class BoundEdit:
-    """One edit, checked against a model and a batch. Its dicts are by site."""
+    """One edit, checked against a model and a batch. Its dicts are by site.
+
+    `select` fills in the fields up to `rows`. `resolve_values` adds the given values, or else the
+    `other` prompts and how their tokens pair with these. `take` then runs those prompts for one
+    chunk, puts their values in `tables`, and drops `other`.
+    """
 
     network: Network
     edit: Edit
@@ -146,7 +151,7 @@ class BoundEdit:
         if kind == "apply":
             valid, function = self.batch.valid[:, slots.columns], self.functions[site, stage]
             mask = mask & over_features(valid, mask.ndim - 2)
-            is_followed = bool(self.region.columns(site)[:, -1].any())
+            is_followed = bool(self.region.columns(site)[:, AFTER_PROMPT].any())
             return Apply(site, mask, function, int(in_prompt.sum()), is_followed, valid)
         row = 0 if anchor is None else all_anchors(self.batch).index(anchor)
         operand, mask = _operand(self.tables[site], stage, slots, row, has_keys, mask)
@@ -239,7 +244,9 @@ def resolve_values(
     region, batch = selected.region, selected.batch
     edit = replace(selected.edit, value=without_labels(selected.edit.value, codec))
     generated = {site for part in applied for site in part.sites if part.names_generated(site)}
-    followed = {site for part in applied for site in part.sites if part.columns(site)[:, -1].any()}
+    followed = {
+        site for part in applied for site in part.sites if part.columns(site)[:, AFTER_PROMPT].any()
+    }
     if prompt_only or batch.columns == batch.width:
         followed = set()
     bound = BoundEdit(selected.network, edit, region, batch, selected.rows, frozenset(followed))

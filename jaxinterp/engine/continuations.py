@@ -71,6 +71,8 @@ def continue_prompts(
 ) -> tuple[list[Continuation], dict[str, NamedArray]]:
     """Generate after each prompt, and read the selection `record` in the finished texts."""
     batch, stops, max_tokens = codec.batch(prompts), options.stops, options.max_tokens
+    if record is not None and network.spec.wrapped is not None:
+        network.spec.wrapped.require_causal("a recording of the finished texts")
     # The last token is only ever run to be recorded.
     following = max_tokens - 1 if record is None else max_tokens
     codec.check_context(int(batch.lengths.argmax()), batch.width, following)

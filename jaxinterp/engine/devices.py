@@ -20,6 +20,10 @@ class Device:
         return self.memory is None
 
     @property
+    def is_gpu(self) -> bool:
+        return not self.is_cpu and not self.name.startswith("TPU")
+
+    @property
     def working_bytes(self) -> int:
         """How large a stage's temporaries should be: more gains nothing, and on a CPU it loses."""
         return 96 * 10**6 if self.is_cpu else 2 * 10**9

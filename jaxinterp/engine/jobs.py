@@ -66,6 +66,11 @@ class Job:
         self.budget, self.data_devices = budget, data_devices
         self._report, self._done = report, 0.0
 
+    @property
+    def share_left(self) -> float:
+        """How much of the progress bar is still empty."""
+        return max(1 - self._done, 0)
+
     def local(self, prompts: int) -> int:
         """How many of so many prompts each device gets."""
         return math.ceil(prompts / self.data_devices)

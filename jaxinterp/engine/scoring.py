@@ -107,13 +107,18 @@ def bind_metric(
     if metric.name == "loss":
         if batch.lengths.min() < 2:
             raise InputError(f"Prompt {batch.lengths.argmin()} has one token, so it has no loss.")
+        if network.spec.wrapped is not None:
+            network.spec.wrapped.require_causal("the loss")
         weights = -1.0 * batch.valid[:, :-1] / (batch.lengths[:, None] - 1)
         readout = Readout("log_prob", batch.tokens[:, 1:, None], weights[..., None])
         return Scorer("loss", batch, every[:-1], readout)
     if steady.is_steady() and any(map(is_traced, (batch.tokens, *metric.answers))):
         return _traced_scorer(metric, batch)
     answers = [codec.answers(prompts, batch, given) for given in metric.answers]
-    return _answer_scorer(metric.name, batch, answers)
+    scorer = _answer_scorer(metric.name, batch, answers)
+    if network.spec.wrapped is not None and scorer.batch.columns > batch.width:
+        network.spec.wrapped.require_causal("an answer of several tokens")
+    return scorer
 
 
 def _traced_scorer(metric: Metric, batch: Batch) -> Scorer:
@@ -123,6 +128,10 @@ def _traced_scorer(metric: Metric, batch: Batch) -> Scorer:
 
 
 def _answer_scorer(name: str, batch: Batch, answers: list[list[list[int]]]) -> Scorer:
+    """Teacher-force each set of answers, given as token ids by [set, prompt, token].
+
+    A short answer is filled out with token 0, which is never scored and which no scored token sees.
+    """
     width, branches, placed = batch.width, {}, []
     for ids in answers:
         lengths = np.array([len(row) for row in ids])

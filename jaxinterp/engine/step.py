@@ -33,12 +33,12 @@ class Taps(Tap):
     """All that happens at the points of one stage. At each point it happens in this order."""
 
     background: tuple[Op, ...] = ()
-    note: tuple[str, ...] = field(default=(), metadata=STATIC)  # points to record as they now are
+    note: tuple[str, ...] = field(default=(), metadata=STATIC)  # points to record before `ops`
     # Values of the unedited run, which stand in for the computed ones. XLA then drops the work
     # that led to them, so a stage in effect starts at the edited site.
     known: ByPoint = field(default_factory=dict)
     ops: tuple[Op, ...] = ()
-    record: tuple[str, ...] = field(default=(), metadata=STATIC)
+    record: tuple[str, ...] = field(default=(), metadata=STATIC)  # and those to record after
 
     unedited_values: ByPoint = field(default_factory=dict)  # for the difference form
     columns: Int[AnyArray, " slot"] | None = None  # of each slot, in those and in `known`

@@ -317,6 +317,7 @@ class Batch:
 
     @property
     def columns(self) -> int:
+        """The number of columns: `width`, and then the tokens that follow the prompt."""
         return self.tokens.shape[1]
 
     @property

@@ -27,7 +27,7 @@ from jaxinterp.nn.products import wide
 from jaxinterp.nn.sharding import axis_size
 from jaxinterp.probes.api import layers_at_once
 from jaxinterp.resolve.regions import Region
-from jaxinterp.sweeps import gradients
+from jaxinterp.sweeps import gradients, grouping, search
 from jaxinterp.sweeps.api import Over
 from jaxinterp.sweeps.exact import ExactRunner
 from jaxinterp.sweeps.plan import Planner
@@ -108,16 +108,16 @@ def attribute(
     memory: Memory = None,
 ) -> StageCost:
     problem = make_problem(model, prompts, edit, over, metric, background)
-    network, batch, layers = problem.network, problem.scorer.batch, problem.network.spec.layers
-    # On the way back each layer is run again, and then reversed.
-    reversed_share = 1 - np.clip(problem.cells.entry.min(), 0, layers) / layers
-    passes = 1 + (edit.kind == "patch") + 2 * float(reversed_share)
-    found = chunked(network, batch.lengths, partial(gradients.need, problem), memory).times(passes)
-    found = replace(found.holding(host=_result_bytes(problem)), cells=len(problem.cells))
+    need, cells = partial(gradients.need, problem), len(problem.cells)
+    cost = chunked(problem.network, problem.scorer.batch.lengths, need, memory)
+    cost = replace(cost, flops=gradients.estimate_flops(problem), cells=cells)
+    cost = cost.holding(host=_result_bytes(problem))
     if not exact:
-        return found
-    # Which cells are patched is not yet known, so they are taken to be average ones.
-    return found.then(_exact(problem, memory).times(min(exact / len(problem.cells), 1)))
+        return cost
+    # The patched cells are taken to be average ones, and no group to be flagged.
+    share = search.FIRST_BATCH * exact / cells + 1 / grouping.LARGEST_GROUP
+    share = 1 if grouping.grouped_axis(problem.cells) is None else min(share, 1)
+    return cost.then(_exact(problem, memory).times(share).holding(host=2 * _result_bytes(problem)))
 
 
 def record(

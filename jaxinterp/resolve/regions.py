@@ -33,6 +33,8 @@ from jaxinterp.resolve.anchors import Counted, PositionAnchor, TokensByAnchor, a
 from jaxinterp.resolve.groups import Evaluation, TokenGroups
 from jaxinterp.resolve.indices import Indices, Mask, axis_sizes, resolve_at
 
+AFTER_PROMPT = -1  # the extra entry of a column axis, which is for all tokens after the prompt
+
 
 class Region:
     """Gives a selection's mask at any site and stage, in that layer's axes and sizes.

@@ -54,7 +54,7 @@ CLASSES = (
     ),
     Coverage("DeltaSettings", "key_heads key_dim heads head_dim taps"),
     Coverage("ExpertSettings", "experts chosen neurons renormalizes shared_neurons"),
-    Coverage("UserModule", "graph sites", ignored="structure shapes random_state"),
+    Coverage("UserModule", "graph sites", ignored="structure shapes random_state is_causal code"),
     Coverage("Rope", "frequencies gain interleaved"),
     Coverage(
         "Coding",

@@ -1,4 +1,4 @@
-"""`ji.attribute`: estimate a sweep from one backward pass, and patch its largest cells exactly."""
+"""`ji.attribute`: estimate a sweep from one backward pass, and find its largest cells exactly."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,7 +6,6 @@ from os import PathLike
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
 
 from jaxinterp.engine.jobs import open_job
 from jaxinterp.errors import InputError
@@ -17,19 +16,18 @@ from jaxinterp.nn.network import Network
 from jaxinterp.nn.outline import outline
 from jaxinterp.nn.relevance import Rule, check_rule, method_name
 from jaxinterp.storage.store import Progress
-from jaxinterp.sweeps.api import Over, check_chunk, exact_runner
-from jaxinterp.sweeps.gradients import estimate_cells
+from jaxinterp.sweeps.api import Over, check_chunk
+from jaxinterp.sweeps.gradients import estimate_cells, estimate_flops
 from jaxinterp.sweeps.ledger import Ledger, open_ledger
 from jaxinterp.sweeps.manifest import manifest
 from jaxinterp.sweeps.problem import (
     Problem,
     Swept,
-    by_edit,
     joined,
     make_problems,
     report_not_finite,
 )
-from jaxinterp.sweeps.schedule import run_cells
+from jaxinterp.sweeps.search import Search
 
 CHECKED_PROMPTS = 32  # when a store is opened
 
@@ -51,14 +49,22 @@ def attribute(
     bos: bool | None = None,
     rule: Rule = "gradient",
 ) -> xr.DataArray:
-    """A first-order estimate of `sweep` with the same arguments: baseline + change x gradient.
+    """Estimate `sweep` with the same arguments to first order: baseline + change x gradient.
 
-    `rule="relevance"` changes the backward pass: each norm's denominator is a constant, an
-    activation's derivative is f(x) / x, and a gated product passes half to each factor.
+    An estimate can be far off, even in its sign. To rely on the largest effects, give `exact`.
 
-    `exact=n` then patches the n cells of largest mean estimated effect exactly, and marks them in
-    the boolean coordinate `exact`. The attributes `exact_correlation` and `exact_error` say how
-    well their mean effects were estimated. A store keeps the estimates only.
+    Args:
+        exact: Find this many cells of largest true mean effect, and patch them exactly. All other
+            cells are checked in groups, and a group that disagrees with its estimates is split.
+        rule: "relevance" changes the backward pass: each norm's denominator is a constant, an
+            activation's derivative is f(x) / x, and a gated product passes half to each factor.
+        store: Keeps the estimates only, so `exact` may change between calls.
+
+    Returns:
+        What `sweep` does. With `exact`, the boolean coordinate `exact` marks every cell that was
+        patched alone. `attrs["threshold"]` is then the size of the nth effect, and
+        `attrs["largest_residual"]` the most by which a group that passed differed from its
+        estimates.
     """
     check_rule(rule)
     if rule == "relevance":
@@ -67,14 +73,14 @@ def attribute(
     if not isinstance(exact, int | np.integer) or isinstance(exact, bool) or exact < 0:
         raise InputError(f"exact={exact!r} must be a number of cells, 0 or more.")
     axis, problems = make_problems(model, prompts, edit, over, metric, background, bos, mesh)
-    problem, share = joined(axis, problems), (0.5 if exact else 1) / len(problems)
+    problem, share = joined(axis, problems), (0.2 if exact else 1) / len(problems)
     name, cells = problem.scorer.name, problem.cells
     if problem.scorer.readout.kind in ("accuracy", "kl"):
         raise InputError(
             f"{name} has no gradient at the unedited run, so every estimate would be 0. "
             "Use logit_diff or log_prob, or sweep."
         )
-    network, template, chosen = problem.network, problem.template, np.zeros(len(cells), bool)
+    network, template = problem.network, problem.template
     method = method_name("attribution", rule)
 
     def recompute(network: Network, stored: Progress, empty: Ledger) -> None:
@@ -91,31 +97,21 @@ def attribute(
                 for each, part in zip(problems, ledgers, strict=True):
                     estimate_cells(each, part, job, share, rule)
             estimates = ledger.finish({"metric": name})
-        values, agreement = estimates.values, {}
-
-        def mean_effects(values: np.ndarray, live: np.ndarray) -> Float[np.ndarray, " cell"]:
-            """Over the prompts that have each cell, as `.mean("prompt")` of the result is."""
-            total = np.where(live, values - estimates.baseline, 0).sum(1)
-            return total / np.maximum(cells.measured.sum(1), 1)
-
+        values, attrs = estimates.values, {"flops": sum(map(estimate_flops, problems))}
         if exact:
-            estimated = mean_effects(values, cells.live)
-            order = np.argsort(-abs(estimated), kind="stable")
-            top = np.sort(order[cells.measured[order].any(1)][:exact])
-            patched, todo = Ledger.empty(template), by_edit(top[cells.live[top].any(1)], problems)
-            with patched.split(len(problems)) as ledgers:
-                live = [
-                    run_cells(exact_runner(each), some, part, job, chunk, share)
-                    for each, some, part in zip(problems, todo, ledgers, strict=True)
-                ]
-            values[top], chosen[top] = patched.progress.values[top], True
-            agreement = _agreement(estimated[top], mean_effects(values, np.concatenate(live))[top])
+            search = Search(problems, values - estimates.baseline, int(exact), job, chunk)
+            search.run()
+            values[search.is_exact] = search.effects[search.is_exact] + estimates.baseline
+            attrs |= search.agreement() | {
+                "flops": attrs["flops"] + search.flops,
+                "threshold": search.threshold,
+                "groups": search.groups,
+                "largest_residual": float(search.largest_residual),
+            }
     report_not_finite(values, cells.measured, name)
-    result = problem.label(values, estimates.baseline).assign_attrs(
-        agreement, complete=True, rule=rule
-    )
+    result = problem.label(values, estimates.baseline).assign_attrs(attrs, complete=True, rule=rule)
     if exact:
-        result.coords["exact"] = tuple(cells.coords), chosen.reshape(cells.shape)
+        result.coords["exact"] = tuple(cells.coords), search.is_exact.reshape(cells.shape)
     return result
 
 
@@ -128,14 +124,3 @@ def _prompts_to_check(problem: Problem, stored: Progress) -> np.ndarray | None:
     order = np.lexsort((scorer.batch.lengths, answer_lengths))
     order = order[np.asarray(stored.done.any(0))[order]]
     return order[np.linspace(0, len(order) - 1, min(CHECKED_PROMPTS, len(order))).astype(int)]
-
-
-def _agreement(
-    estimated: Float[np.ndarray, " cell"], exact: Float[np.ndarray, " cell"]
-) -> dict[str, float]:
-    """Pearson's correlation, and the size of the error as a share of that of the exact effects."""
-    # Effects that are all alike have no correlation, and two cells would always have 1 or -1.
-    with np.errstate(divide="ignore", invalid="ignore"):
-        correlation = np.corrcoef(estimated, exact)[0, 1] if len(exact) > 2 else np.nan
-        error = np.linalg.norm(estimated - exact) / np.linalg.norm(exact)
-    return {"exact_correlation": float(correlation), "exact_error": float(error)}

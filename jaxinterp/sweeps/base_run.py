@@ -80,10 +80,10 @@ class BaseRun(KeptPass):
         self, problem: Problem, rows: Int[np.ndarray, " prompt"], keep: WhatToKeep
     ) -> None:
         network, layers, start = problem.network, problem.network.spec.layers, first_column(problem)
-        self.rows, self.keep = rows, keep
-        self.scorer, self.cells = problem.scorer.take(rows), problem.cells.take(rows)
+        self.rows, self.scorer = rows, problem.scorer.take(rows)
+        self.serve(problem, keep)
         self.runs_all_columns = problem.runs_all_columns
-        self._points, self._output = keep.points(problem), outline(network.spec).output_site
+        self._output = outline(network.spec).output_site
 
         batch, background = self.scorer.batch, problem.background.take(rows)
         if self.runs_all_columns:
@@ -96,7 +96,9 @@ class BaseRun(KeptPass):
             points[layer] = tuple(dict.fromkeys((INPUT, *past, *known, *matrices)))
         super().__init__(replace(run, coarse=False), points, max(run.start, start), self._is_kept)
 
-        self.scored = np.maximum(self.scorer.columns - self.start, 0)  # among the kept columns
+        self.scored_offsets = np.maximum(
+            self.scorer.columns - self.start, 0
+        )  # among the kept columns
         self.final = self.values[layers][self._output]
         self.readout = jax.device_put(self.scorer.readout)
         self.logits = None
@@ -105,9 +107,14 @@ class BaseRun(KeptPass):
         shared = shared_start(problem)
         self.edit = problem.edit.take(rows, (shared, self.past) if shared else None)
 
+    def serve(self, problem: Problem, keep: WhatToKeep) -> None:
+        """Take the cells that are to resume from this run, and say which of its values they use."""
+        self.cells, self.keep = problem.cells.take(self.rows), keep
+        self._points = keep.points(problem)
+
     def hidden(self) -> Hidden:
         """The final norm's output where the metric reads it."""
-        return take_slots(self.final, self.scored[None])
+        return take_slots(self.final, self.scored_offsets[None])
 
     def scored_slots(self, slots: Slots) -> Int[np.ndarray, " scored"]:
         return np.flatnonzero(np.isin(slots.columns, self.scorer.columns) & (slots.run != FILLER))

@@ -66,8 +66,9 @@ class Cells:
     keys: Columns | None = None  # of each label of `key_position`
     # Filled in by `find_changes`:
     split_by_anchor: frozenset[str] = frozenset()  # the sites where the edit `depends_on_anchor`
-    entry: CellNumbers = field(default_factory=lambda: np.empty(0))  # the first changed stage
-    start: CellNumbers = field(default_factory=lambda: np.empty(0))  # the first changed column
+    # The first stage, and the first column, that each cell changes.
+    entry: Int[np.ndarray, " cell"] = field(default_factory=lambda: np.empty(0))
+    start: Int[np.ndarray, " cell"] = field(default_factory=lambda: np.empty(0))
     # Where the metric may differ from the baseline, and where it is not NaN.
     live: Bool[np.ndarray, "cell prompt"] = field(default_factory=lambda: np.empty(0))
     measured: Bool[np.ndarray, "cell prompt"] = field(default_factory=lambda: np.empty(0))
@@ -161,19 +162,23 @@ class Cells:
         With `at_unit`, a mask is [prompt, slot], and holds the entry at each slot's own neuron or
         feature.
         """
-        known = np.maximum(cells, 0)
-        active = ((cells >= 0) & self.touched(known, site, stage))[None]
-        labels = self.index(known, "position") if self.columns is not None else None
+        real_cells = np.maximum(cells, 0)
+        active = ((cells >= 0) & self.touched(real_cells, site, stage))[None]
+        labels = self.index(real_cells, "position") if self.columns is not None else None
         if self.columns is not None:
             active = active & (self.columns[:, labels] == slots.columns)
-        regions = np.where(active.any(0), self.region_of(known), -1)
+        regions = np.where(active.any(0), self.region_of(real_cells), -1)
 
         def mask_of(anchor: PositionAnchor | None) -> Mask:
             if at_unit:
-                units = self.along(known, self.unit_axes[0])
+                units = self.along(real_cells, self.unit_axes[0])
                 return self._mask_at_units(regions, units, site, stage, slots, anchor) & active
             mask = self._mask_of_regions(regions, site, stage, slots, anchor)
-            return mask & self._own_units(known, site, stage) & over_features(active, mask.ndim - 2)
+            return (
+                mask
+                & self._own_units(real_cells, site, stage)
+                & over_features(active, mask.ndim - 2)
+            )
 
         by_label = {anchor: flags[:, labels] for anchor, flags in self.label_anchors.items()}
         return self._by_anchor(site, mask_of, by_label)

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Int
 
 from jaxinterp.engine.binding import BoundEdit, BoundEdits
 from jaxinterp.engine.scoring import Scorer
+from jaxinterp.resolve.regions import AFTER_PROMPT
 from jaxinterp.sweeps.cells import Cells, Piece, per_unit
 
 NEVER = np.iinfo(np.int32).max
@@ -21,7 +22,7 @@ def find_changes(cells: Cells, edit: BoundEdit, background: BoundEdits, scorer: 
     """Fill in the cells' `entry`, `start`, `live` and `measured`."""
     batch = edit.batch
     real = np.pad(batch.valid[:, : batch.width], ((0, 0), (0, 1)))
-    real[:, -1] = batch.columns > batch.width
+    real[:, AFTER_PROMPT] = batch.columns > batch.width
     reach = _Reach(edit, background, scorer, real)
     entry, start = np.full((2, len(cells)), NEVER, np.int32)
     live, inside = np.zeros((len(cells), len(batch)), bool), np.zeros(len(cells), bool)
@@ -54,7 +55,7 @@ def changing_tokens(edit: BoundEdit, background: BoundEdits, site: str) -> Token
     """Flag the tokens where the edit could change a value."""
     batch = edit.batch
     changes = np.ones((len(batch), batch.width + 1), bool)
-    changes[:, -1] = edit.reaches_following(site)
+    changes[:, AFTER_PROMPT] = edit.reaches_following(site)
     pairing = edit.sources.get(site) or edit.references.get(site)
     # A wrapped module may let a token read later ones, so even a shared start can differ.
     if pairing is not None and not edit.network.spec.wrapped:

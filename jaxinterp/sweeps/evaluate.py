@@ -24,7 +24,11 @@ CELLS_IN_A_ROUND = 1024
 
 
 class CellResults(NamedTuple):
-    """The numbers or metrics of some cells."""
+    """Some cells' values on each prompt.
+
+    The last axes are the readout's numbers [answer], or for a user's metric the hidden states
+    [scored, embed]. Once the metric is finished there are none.
+    """
 
     cells: Int[np.ndarray, " cell"]
     values: Float[np.ndarray, "cell prompt ..."]
@@ -60,7 +64,9 @@ class OneChunk:
 
     @functools.cached_property
     def base(self) -> BaseRun:
-        return BaseRun(self.planner.problem, self.chunk.rows, self.planner.keep)
+        return self.planner.runner.base_run(
+            self.planner.problem, self.chunk.rows, self.planner.keep
+        )
 
     def results(
         self,
@@ -73,10 +79,11 @@ class OneChunk:
         plan = self.planner.plan(self.chunk, cells, precise=precise)
         self.chunk.n_bytes = plan.n_bytes
         todo = [tile for tile in plan.tiles if (tile.cells < 0).any() or not done(tile.cells)]
-        stages = np.cumsum([self.base.network.spec.layers + 1 - tile.entry for tile in todo])
+        base = self.base  # the model first runs here
+        stages = np.cumsum([base.network.spec.layers + 1 - tile.entry for tile in todo])
 
         def start(tile: Tile) -> jax.Array:
-            return finish(self.base, tile, self.planner.runner.run(self.base, tile))
+            return finish(base, tile, self.planner.runner.run(base, tile))
 
         # The next tile is under way while one is fetched, so that the device never waits.
         pending = start(todo[0])

@@ -5,17 +5,19 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Array, Bool
 
+from jaxinterp.engine import devices
 from jaxinterp.engine.forward import INPUT
 from jaxinterp.engine.ops import OneNeuron, Op
 from jaxinterp.engine.step import NEURON_CHANGE, compiled, recorded
 from jaxinterp.nn.block import Block
-from jaxinterp.nn.context import Context
+from jaxinterp.nn.context import Context, LoneSlots
 from jaxinterp.nn.rank_one import RankOne
 from jaxinterp.nn.transformer import forward
 from jaxinterp.sweeps.base_run import BaseRun
 from jaxinterp.sweeps.problem import Problem
 from jaxinterp.sweeps.savings import (
     edits_one_neuron,
+    first_column,
     flops,
     known_points,
     may_be_idle,
@@ -31,6 +33,9 @@ class ExactRunner(TileRunner):
         super().__init__(problem)
         self.one_neuron, self.rank_one = edits_one_neuron(problem), stays_rank_one(problem)
         self.skips_idle = may_be_idle(problem)
+        # This holds for all tiles or for none, so that the control is rounded as the cells are.
+        has_lone_slots = first_column(problem) == problem.scorer.batch.columns - 1
+        self.lone_slots = LoneSlots() if has_lone_slots and devices.current().is_gpu else None
 
     def known_points(self, block: Block) -> tuple[str, ...]:
         return known_points(self.problem, block)
@@ -51,9 +56,11 @@ class ExactRunner(TileRunner):
         return {"flops": needed, "plain_flops": plain}
 
     def run(self, base: BaseRun, tile: Tile) -> FinalStates:
-        run = _TileRun(self, base, tile)
-        x = run.through(tile.entry, base.network.spec.layers, base.input(tile.entry, run.slots))
-        return FinalStates(x, run.slots, run.rank_one)
+        tile_run = _TileRun(self, base, tile)
+        x = tile_run.through(
+            tile.entry, base.network.spec.layers, base.input(tile.entry, tile_run.slots)
+        )
+        return FinalStates(x, tile_run.slots, tile_run.rank_one)
 
 
 class _TileRun:
@@ -61,8 +68,9 @@ class _TileRun:
 
     def __init__(self, runner: ExactRunner, base: BaseRun, tile: Tile) -> None:
         self.runner, self.base, self.tile = runner, base, tile
-        self.slots = base.slots(tile.starts, tile.slots)
+        self.slots = base.slots(tile.starts, tile.n_slots)
         self.view = self.slots.view(base.batch)
+        self.lone_slots = runner.lone_slots if min(tile.starts) == base.batch.columns - 1 else None
         self.rank_one: RankOne | None = None  # the latest stream, while it has that form
 
     def through(self, first: int, last: int, x: Array) -> Array:
@@ -90,6 +98,7 @@ class _TileRun:
         rank_one = self.rank_one if stage < layers else None
         taps = replace(taps, ops=ops, one_neuron=one_neuron, rank_one=rank_one)
         context = base.context(stage, self.slots, self.view, taps)
+        context = context._replace(lone_slots=self.lone_slots)
         is_last_layer = stage == max(layers - 1, tile.entry)
         return context._replace(keep=self._kept()) if is_last_layer else context
 

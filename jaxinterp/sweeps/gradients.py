@@ -1,6 +1,7 @@
 """Estimate every cell to first order, as its change times the metric's gradient there."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jaxinterp.engine.readout import VOCAB_BLOCK, AnyHidden
 from jaxinterp.engine.scoring import Scorer, metric_with_gradient
 from jaxinterp.engine.step import Slope, Taps
 from jaxinterp.nn.network import Network
+from jaxinterp.nn.outline import outline
 from jaxinterp.nn.products import wide
 from jaxinterp.nn.relevance import Rule
 from jaxinterp.nn.sharding import replicate, to_host
@@ -24,7 +26,7 @@ from jaxinterp.sweeps.changes import Tokens, changing_tokens
 from jaxinterp.sweeps.joint import CellPlaces, joint_ops
 from jaxinterp.sweeps.ledger import Ledger
 from jaxinterp.sweeps.problem import Problem
-from jaxinterp.sweeps.savings import extent
+from jaxinterp.sweeps.savings import extent, unedited_flops
 
 
 class _Seed(NamedTuple):
@@ -66,17 +68,38 @@ def estimate_cells(
         if done(chunk.real_rows):
             return
         base = BaseRun(problem, chunk.rows, _keep(problem))
-        if seed is None:
-            chunk_seed = _seed(network, base.scorer, base.hidden())
+        if seed is not None:
+            seeds = [_Seed(seed.baseline[chunk.rows], seed.gradient[chunk.rows])]
         else:
-            chunk_seed = _Seed(seed.baseline[chunk.rows], seed.gradient[chunk.rows])
-        effects = _effects(base, changing, chunk_seed.gradient, rule)[:, : chunk.real]
-        rows, baseline = chunk.real_rows, chunk_seed.baseline[: chunk.real]
+            seeds = [_seed(network, part, base.hidden()) for part in _linear_parts(base.scorer)]
+        changes = [_effects(base, changing, each.gradient, rule)[:, : chunk.real] for each in seeds]
+        rows, baseline, effects = chunk.real_rows, seeds[0].baseline[: chunk.real], changes[0]
+        if base.scorer.is_relative:
+            baseline = np.zeros_like(baseline)
+            effects = base.scorer.finish(np.stack(changes, -1), np.zeros(len(changes)))
         ledger.write_baseline(rows, baseline, np.full(chunk.real, np.nan))
         values = np.where(cells.live[:, rows], effects, 0) + baseline
         ledger.write(np.arange(len(cells)), rows, np.where(cells.measured[:, rows], values, np.nan))
 
     job.run(lengths, lambda length: need(problem, length), work, share, among)
+
+
+def _linear_parts(scorer: Scorer) -> list[Scorer]:
+    """List what is estimated: the metric, or for `indirect_effect` each answer's log-probability.
+
+    Those change far more nearly in a straight line than their exponentials do.
+    """
+    if not scorer.is_relative:
+        return [scorer]
+    return [replace(scorer, name="log_prob", slope=slope) for slope in ((1.0, 0.0), (0.0, 1.0))]
+
+
+def estimate_flops(problem: Problem) -> float:
+    """Count the matrix FLOPs. On each way back, a layer is run again and then reversed."""
+    spec, batch = problem.network.spec, problem.scorer.batch
+    layers = outline(spec).layer_flops[max(min(_keep(problem).stages), 0) :].sum()
+    tokens = len(batch) * extent(problem, batch.width)[1]
+    return unedited_flops(problem) + float(2 * len(_linear_parts(problem.scorer)) * tokens * layers)
 
 
 def need(problem: Problem, length: int) -> MemoryNeed:
@@ -87,7 +110,7 @@ def need(problem: Problem, length: int) -> MemoryNeed:
     working = costs.stage_bytes(network, slots, keys + slots, problem.tapped)
     logits = 12 * len(problem.scorer.columns) * VOCAB_BLOCK * problem.scorer.needs_vocab
     held, fast = _keep(problem).shares(problem, length, working)
-    held += max(working, logits) + 12 * len(problem.cells)
+    held += max(working, logits) + 12 * len(problem.cells) * (1 + problem.scorer.is_relative)
     return MemoryNeed(held, fast, together=problem.has_function)
 
 
@@ -115,7 +138,7 @@ def _effects(
         return Taps(note=tuple(site for site in changing if (site, stage) in pieces))
 
     first, sums = min(base.keep.stages), []
-    for stage, slopes in base.reversed(first, seed, base.scored, slots, taps_of, rule):
+    for stage, slopes in base.reversed(first, seed, base.scored_offsets, slots, taps_of, rule):
         for site, slope in slopes.items():
             for piece in pieces[site, stage]:
                 for op, places in joint_ops(base, piece, slots):

@@ -14,7 +14,6 @@ import numpy as np
 
 from jaxinterp.engine import costs, devices
 from jaxinterp.engine.jobs import Chunk, Job, MemoryNeed
-from jaxinterp.engine.readout import VOCAB_BLOCK
 from jaxinterp.errors import InputError, size_text
 from jaxinterp.nn.outline import outline
 from jaxinterp.sweeps.base_run import WhatToKeep
@@ -129,10 +128,10 @@ class Planner:
 
     def _readout_bytes(self) -> int:
         """For one cell of one prompt: copies of its hidden states, and a block of its logits."""
-        scorer, spec = self.problem.scorer, self.problem.network.spec
+        scorer, network = self.problem.scorer, self.problem.network
         reads_blocks = scorer.needs_vocab and not scorer.needs_full_batch
-        logits = min(VOCAB_BLOCK, spec.vocab) if reads_blocks else 0
-        return len(scorer.columns) * 8 * (spec.width + logits)
+        logits = scorer.readout.logit_bytes(network, difference_form=self.keep.difference_form)
+        return len(scorer.columns) * (8 * network.spec.width + reads_blocks * logits)
 
     def _slot_counts(self, chunk: Chunk, longest: int, room: int) -> range:
         """The sizes that a tile may have, when one prompt's temporaries may take `room`."""

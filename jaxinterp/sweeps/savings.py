@@ -32,7 +32,7 @@ def flops(problem: Problem, live: Bool[np.ndarray, " cell"] | None = None) -> tu
 
     # At the slots that are not scored, the last layer computes only what later tokens read.
     final, before_last = np.minimum(slots, scored), entry < spec.layers - 1
-    past = declared.blocks[-1].mixer.past_flops
+    past = declared.blocks[-1].mixer.past_flops if declared.blocks else 0
     between = np.cumsum(np.append(layers[:-1], 0)[::-1])[::-1]  # from a layer up to the last
     later = of_stage(between, entry + 1) * slots
     later += before_last * (slots * past + final * (layers[-1] - past))
@@ -46,14 +46,20 @@ def flops(problem: Problem, live: Bool[np.ndarray, " cell"] | None = None) -> tu
         later -= shared * before_last * (spared + slots * past)
         is_log_prob = problem.scorer.readout.kind == "log_prob"
         readout = readout * (1 - shared * is_log_prob * (entry == spec.layers - 1))
-    unedited = batch.columns * layers.sum()
-    if problem.edit.edit.kind == "patch" and problem.edit.other is not None:
-        unedited += (batch.width - shared_start(problem)) * layers.sum()
-    tapped = (each for each in spec.dictionaries if each.name in problem.tapped)
-    unedited += batch.columns * sum(2 * each.inputs * each.size for each in tapped)
-    needed = (later + at_entry + readout).sum() + unedited
+    needed = (later + at_entry + readout).sum() * len(batch) + unedited_flops(problem)
     plain = len(cells) * batch.columns * (layers.sum() + unembed)
-    return float(needed * len(batch)), float(plain) * len(batch)
+    return float(needed), float(plain) * len(batch)
+
+
+def unedited_flops(problem: Problem) -> float:
+    """Count the matrix FLOPs of running the prompts, and a patch's sources, with no cell."""
+    spec, batch = problem.network.spec, problem.scorer.batch
+    tokens = batch.columns
+    if problem.edit.edit.kind == "patch" and problem.edit.other is not None:
+        tokens += batch.width - shared_start(problem)
+    tapped = (each for each in spec.dictionaries if each.name in problem.tapped)
+    encoding = batch.columns * sum(2 * each.inputs * each.size for each in tapped)
+    return float(len(batch) * (tokens * outline(spec).layer_flops.sum() + encoding))
 
 
 def first_column(problem: Problem) -> int:

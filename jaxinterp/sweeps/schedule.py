@@ -39,48 +39,56 @@ def run_cells(
     live = np.zeros(ledger.progress.done.shape, bool)
 
     def work(chunk: Chunk) -> None:
-        evaluator = partial(OneChunk, chunk=chunk)
-        live[:, chunk.real_rows - ledger.first] = _fill(planner, evaluator, todo, ledger)
+        make_evaluator = partial(OneChunk, chunk=chunk)
+        live[:, chunk.real_rows - ledger.first] = _fill(planner, make_evaluator, todo, ledger)
 
     job.run(planner.batch.lengths, planner.need, work, share, among=ledger.rows)
     return live
 
 
 def _fill(
-    planner: Planner, evaluator: Callable[[Planner], Evaluator], todo: np.ndarray, ledger: Ledger
+    planner: Planner,
+    make_evaluator: Callable[[Planner], Evaluator],
+    cells: np.ndarray,
+    ledger: Ledger,
 ) -> Live:
-    """Compute what the ledger lacks for one evaluator's prompts."""
-    evaluate = evaluator(planner)
-    problem, rows, every = planner.problem, evaluate.rows, todo
+    """Compute what the ledger lacks of some cells, for one evaluator's prompts."""
+    evaluator = make_evaluator(planner)
+    problem, rows = planner.problem, evaluator.rows
+    todo, idle, live = cells, planner.idle, np.take(problem.cells.live, rows, 1)
 
-    def done(cells: np.ndarray) -> bool:
-        return bool(ledger.done(cells, rows).all())
+    def done(some: np.ndarray) -> bool:
+        return bool(ledger.done(some, rows).all())
 
-    def write(cells: np.ndarray, values: np.ndarray) -> None:
-        values = np.where(live[cells], values, ledger.baseline(rows))
-        measured = problem.cells.measured[np.ix_(cells, rows)]
-        ledger.write(cells, rows, np.where(measured, values, np.nan))
+    def write(some: np.ndarray, values: np.ndarray) -> None:
+        values = np.where(live[some], values, ledger.baseline(rows))
+        measured = problem.cells.measured[np.ix_(some, rows)]
+        ledger.write(some, rows, np.where(measured, values, np.nan))
 
-    is_finished = done(todo) and ledger.has_baseline(rows)
-    idle, live = planner.idle, np.take(problem.cells.live, rows, 1)
-    if planner.runner.skips_idle and (not is_finished or noise.is_needed(ledger, every, rows)):
-        live[todo] &= evaluate.changing()[todo]
-        todo = _without_idle(todo, live, len(problem.scorer.batch))
-        idle = np.union1d(idle, np.setdiff1d(every, todo))
+    # At a sparse site, leave out the cells that change nothing on these prompts.
+    is_finished = done(cells) and ledger.has_baseline(rows)
+    if planner.runner.skips_idle and (not is_finished or noise.is_needed(ledger, cells, rows)):
+        live[cells] &= evaluator.changing()[cells]
+        todo = _without_idle(cells, live, len(problem.scorer.batch))
+        idle = np.union1d(idle, np.setdiff1d(cells, todo))
+
+    # Run the tiles. The cells that were left out get the baseline.
     if not (done(todo) and ledger.has_baseline(rows)):
-        baseline, results = _metrics(problem.scorer, evaluate(todo, done))
+        baseline, results = _metrics(problem.scorer, evaluator(todo, done))
         ledger.write_baseline(rows, baseline, np.full_like(baseline, np.nan))
-        for cells, values in results:
-            write(cells, values)
+        for some, values in results:
+            write(some, values)
     write(idle[~ledger.done(idle, rows)], ledger.baseline(rows))
-    if noise.is_needed(ledger, every, rows):
+
+    # Run a few cells again, to see how large the rounding error is.
+    if noise.is_needed(ledger, cells, rows):
         errors = np.zeros(len(rows))
         if len(todo):
             effects = noise.effects_of(ledger, todo, rows)
             rerun, picks = noise.plan_rerun(planner, todo, effects)
             if rerun is not planner:
-                evaluate = evaluator(rerun)  # which frees the first unedited run
-            errors = _noise(rerun, evaluate, todo, picks, effects, live[todo])
+                evaluator = make_evaluator(rerun)  # which frees the first unedited run
+            errors = _noise(rerun, evaluator, todo, picks, effects, live[todo])
         ledger.write_baseline(rows, ledger.baseline(rows), errors)
     return live
 
@@ -112,7 +120,7 @@ def _finished(scorer: Scorer, results: CellResults, unedited: np.ndarray) -> Cel
 
 def _noise(
     rerun: Planner,
-    evaluate: Evaluator,
+    evaluator: Evaluator,
     todo: np.ndarray,
     picks: np.ndarray,
     effects: noise.Entries,
@@ -120,12 +128,12 @@ def _noise(
 ) -> np.ndarray:
     """Run `todo[picks]` again, and give each prompt's rounding error."""
     scorer, errors = rerun.problem.scorer, np.full(effects.shape, np.nan)
-    baseline, results = _metrics(scorer, evaluate(todo[picks], lambda _: False, precise=True))
+    baseline, results = _metrics(scorer, evaluator(todo[picks], lambda _: False, precise=True))
     for cells, values in results:
         places = np.searchsorted(todo, cells)
         with np.errstate(invalid="ignore"):
             errors[places] = effects[places] - (values - baseline)
     switched_off = np.zeros_like(live)
     if rerun.runner.skips_idle and not rerun.keep.difference_form:
-        switched_off = ~evaluate.changing()[todo]
+        switched_off = ~evaluator.changing()[todo]
     return noise.by_prompt(rerun, effects, errors, live, switched_off)

@@ -1,5 +1,6 @@
 """Define tiles and the interface of what runs them, and score a tile's final hidden states."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from jaxinterp.nn.ends import FinalNorm, UneditedLogits, Unembedding
 from jaxinterp.nn.network import Packed
 from jaxinterp.nn.rank_one import RankOne
 from jaxinterp.nn.sharding import replicate
-from jaxinterp.sweeps.base_run import BaseRun
+from jaxinterp.sweeps.base_run import BaseRun, WhatToKeep
 from jaxinterp.sweeps.problem import Problem
 
 # The control edits nothing, and gives the baseline. It rides in the first tile, so that it passes
@@ -33,7 +34,7 @@ class Tile:
     cells: Int[np.ndarray, " cell"]  # their numbers
     starts: Int[np.ndarray, " cell"]  # the first column of each one's run
     # Every tile of a plan has the same of these, and so the same compiled code.
-    slots: int
+    n_slots: int
     most_cells: int
     difference_form: bool  # whether its matrices take the difference form
 
@@ -58,6 +59,8 @@ class TileRunner:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
+        # Runs a chunk unedited. A search puts one here that uses such a run for several rounds.
+        self.base_run: Callable[[Problem, np.ndarray, WhatToKeep], BaseRun] = BaseRun
 
     def known_points(self, block: Block) -> tuple[str, ...]:
         """List the points whose unedited values it needs, where it resumes from such a block."""
@@ -95,7 +98,7 @@ def score(base: BaseRun, tile: Tile, finals: FinalStates) -> Numbers:
     """Start computing the readout's numbers for each cell of a tile."""
     rank_one = finals.rank_one if base.readout.kind == "log_prob" else None
     picks = _picks(base, tile, finals.slots)
-    states = _States(base.final, base.scored, finals.hidden, picks, rank_one)
+    states = _States(base.final, base.scored_offsets, finals.hidden, picks, rank_one)
     before = base.logits if tile.difference_form else None
     final = None if rank_one is None else base.network.final
     return compiled_score(final, base.network.unembedding, base.readout, states, before)
@@ -107,7 +110,7 @@ def _picks(base: BaseRun, tile: Tile, slots: Slots) -> np.ndarray:
     A scored column that lies before a cell's first is unchanged, so the unedited run has it.
     """
     scored_slots = base.scored_slots(slots)
-    picks = np.tile(base.scored, (tile.most_cells, 1))
+    picks = np.tile(base.scored_offsets, (tile.most_cells, 1))
     which = np.searchsorted(base.scorer.columns, slots.columns[scored_slots])
     picks[slots.run[scored_slots], which] = base.final.shape[1] + scored_slots
     return picks

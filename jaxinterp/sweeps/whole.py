@@ -41,7 +41,9 @@ class WholePassRunner(TileRunner):
 
         def scored_logits(arrays: list[AnyArray]) -> Array:
             taps = jax.tree.unflatten(jax.tree.structure(by_cell[0]), arrays)
-            return whole_passes.run(network, base.batch, taps)[stages[-1], OUTPUT][:, base.scored]
+            return whole_passes.run(network, base.batch, taps)[stages[-1], OUTPUT][
+                :, base.scored_offsets
+            ]
 
         logits = jax.vmap(scored_logits, (axes,), 1, axis_size=len(cells))(stacked)
         every = base.slots([0] * len(cells))

@@ -123,12 +123,9 @@ def test_given_selections_and_a_mask_per_prompt():
 def test_attribution_patches_its_top_cells_exactly():
     world, options = PATCHED_HEADS.world, checks.options(PATCHED_HEADS)
     call = world.model, spelling.prompts(world.prompts), spelling.edit(world, *PATCHED_HEADS.edits)
-    estimate, checked = (ji.attribute(*call, **options, exact=n) for n in (0, 3))
-    effects = abs((estimate - estimate.baseline).mean("prompt")).values
+    checked = ji.attribute(*call, **options, exact=3)
     chosen = checked.exact.values
-    assert chosen.sum() == 3
-    assert effects[chosen].min() >= effects[~chosen].max()
-    np.testing.assert_array_equal(checked.values[~chosen], estimate.values[~chosen])
+    assert chosen.all()  # heads are too few to be checked in groups
     for (layer, head), prompt in itertools.product(np.argwhere(chosen), world.prompts):
         edit = PATCHED_HEADS.cells.edit({"layer": layer, "head": head})
         unedited = checks.runner(PATCHED_HEADS, prompt, [])

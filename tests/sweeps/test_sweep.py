@@ -93,7 +93,7 @@ def test_running_out_of_memory_halves_the_budget_and_goes_on(monkeypatch):
     expected = neurons(model)
 
     def failing_once(kind, base, tile):
-        sizes.append(tile.slots * len(base.rows))
+        sizes.append(tile.n_slots * len(base.rows))
         if len(sizes) == 3:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
         return run(kind, base, tile)
