@@ -128,6 +128,8 @@ def test_a_store_keeps_its_rule_and_exact_cells_say_how_well_they_agreed(tmp_pat
 
     checked = estimate(model, rule="relevance", store=store, exact=3)
     guess, exact = ((each - each.baseline).mean("prompt") for each in (first, checked))
+    is_top = abs(exact) >= checked.attrs["threshold"] - 1e-6
+    guess, exact = guess.where(is_top), exact.where(is_top)
     error = np.sqrt(((guess - exact) ** 2).sum() / (exact**2).sum())
     assert checked.attrs["exact_error"] == pytest.approx(float(error), abs=1e-5) and error > 0.01
     correlation = float(xr.corr(guess, exact))
@@ -151,8 +153,9 @@ def test_exact_cells_are_ranked_and_judged_over_the_prompts_that_have_them():
     estimate = ji.attribute(model, prompts, edit, **options)
     checked = ji.attribute(model, prompts, edit, **options, exact=3)
     estimated, exact = ((x - x.baseline).mean("prompt").values for x in (estimate, checked))
-    top = np.sort(np.argsort(-abs(estimated))[:3])
+    top = np.sort(np.argsort(-abs(exact))[:3])
     assert estimate.isel(position=top).isnull().any()
-    assert np.flatnonzero(checked["exact"]).tolist() == top.tolist()
+    assert checked["exact"][top].all()
+    assert checked.attrs["threshold"] == pytest.approx(abs(exact[top]).min(), abs=1e-5)
     expected = np.corrcoef(estimated[top], exact[top])[0, 1]
     assert checked.attrs["exact_correlation"] == pytest.approx(expected, abs=1e-4)

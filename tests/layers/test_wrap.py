@@ -196,7 +196,7 @@ class Faulty(nnx.Module):
         (Faulty(lambda site, x: site(site(x))), "reached twice"),
         (
             Faulty(lambda site, x: site(x[..., :3])),
-            r"\(2, 3, 3\), but declares \[prompt, position, neuron\]",
+            r"\(2, 3, 3\) for token ids .* declares \[prompt, position, neuron\]",
         ),
         (Faulty(lambda site, x: jax.checkpoint(site)(x)), "inside a JAX transform"),
         (Faulty(lambda site, x: site(x)[:, -1]), r"logits \[prompt, position, vocab\]"),

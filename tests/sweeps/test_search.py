@@ -14,7 +14,8 @@ from jaxinterp.sweeps.search import Search, _Patcher
 PROMPTS, ANSWERS = ["12+34=", "50+27=", "18+61=", "1+2+70="], ["46", "77", "79", "73"]
 SOURCES, OTHERS = ["41+52=", "13+9=", "25+80=", "6+3+20="], ["93", "22", "105", "29"]
 METRIC, OVER = ji.metrics.logit_diff(ANSWERS, OTHERS), ("layer", "neuron")
-NEURONS = ji.patch(ji.at("mlp_post", layer=[3], position=-1), SOURCES)
+# A whole patch is far from linear in so small a model, and its search ends as the whole sweep.
+NEURONS = ji.scale(ji.at("mlp_post", position=-1), 0.9)
 
 
 @functools.cache
@@ -64,6 +65,7 @@ def test_the_list_is_right_if_the_estimate(damage):
     problem = make_problem(model(), PROMPTS, NEURONS, OVER, METRIC)
     search = Search([problem], estimates, 5, Job(10**9), None)
     search.run()
+    assert search.is_exact.all() == (damage == "is useless")
     assert search.is_exact[sorted(top)].all() and largest(search.effects.mean(1), 5) == top
 
 
