@@ -9,6 +9,7 @@ from . import metrics as metrics
 from . import plot as plot
 from . import probes as probes
 from . import tasks as tasks
+from .compile_cache import cache_compiled_code as cache_compiled_code
 from .errors import InputError as InputError
 from .features.examples import top_examples as top_examples
 from .interventions.arrays import NamedArray as NamedArray

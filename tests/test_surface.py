@@ -21,8 +21,9 @@ PACKAGE = Path(ji.__file__).parent
 
 # A module imports only from those before it.
 ORDER = """
-errors files interventions metrics nn loading storage resolve engine model sweeps learn features
-tasks lens probes circuits plot eval planning checkpoints report arithmetic cli __main__ __init__
+errors compile_cache files interventions metrics nn loading storage resolve engine model sweeps
+learn features tasks lens probes circuits plot eval planning checkpoints report arithmetic cli
+__main__ __init__
 """.split()  # noqa: SIM905
 # Their constructors and fields are the package's own business: users get them from functions.
 OPAQUE = ("Edit", "Selection", "Metric", "Model", "Site", "InputError", "NamedArray")

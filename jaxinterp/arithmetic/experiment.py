@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -49,11 +49,16 @@ class Experiment:
             [task.answers(row[None])[0] for task, row in pairs],
         )
 
-    def effects(self, where: Any, over: Any, *, exact: bool, n: int | None = None) -> xr.DataArray:
-        """Measure the indirect effect of patching each cell, on the first `n` discovery prompts."""
+    def effects(
+        self, where: Any, over: Any, *, exact: bool, n: int | None = None, largest: int = 0
+    ) -> xr.DataArray:
+        """Measure the indirect effect of patching each cell, on the first `n` discovery prompts.
+
+        Unless `exact`, they are estimates, but for those that a search for the `largest` patches.
+        """
         base = self.rows(discovery=True)[:n]
         sources, their_answers = self.sources(discovery=True)
-        run: Any = ji.sweep if exact else ji.attribute
+        run: Any = ji.sweep if exact else partial(ji.attribute, exact=largest)
         effects = run(
             self.model,
             self.task.prompts(base),

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from jaxtyping import Float
 
 import jaxinterp as ji
 from jaxinterp import circuits, probes
@@ -12,6 +13,8 @@ from jaxinterp.arithmetic.experiment import Experiment, correct
 from jaxinterp.arithmetic.grid import PlaceTask
 from jaxinterp.arithmetic.settings import NeuronSettings, ProbeSettings
 from jaxinterp.planning import tools
+
+ByNeuron = Float[np.ndarray, "layer neuron"]  # of the late layers
 
 
 def probe_result(
@@ -91,30 +94,52 @@ def rank_neurons(experiment: Experiment, first_late: int, settings: NeuronSettin
     """Rank the late neurons by their effect's mean plus standard deviation (Figure 4)."""
     spec, over = experiment.model.spec, ("layer", "neuron")
     late = list(range(first_late, spec.layers))
-    where = ji.at("mlp_post", layer=late, position=-1)
-
-    def importance(where: Any, *, exact: bool) -> np.ndarray:
-        effects = experiment.effects(where, over, exact=exact).values.astype(np.float64)
-        return effects.mean(-1) + effects.std(-1)
-
-    exact = settings.method == "exact"
-    effect = importance(where, exact=exact)
-    order = np.argsort(-effect, axis=1, kind="stable")
-    result = xr.Dataset({"effect" if exact else "estimate": (over, effect)}, {"layer": late})
+    where, exact = ji.at("mlp_post", layer=late, position=-1), settings.method == "exact"
+    best_known = _importance(experiment.effects(where, over, exact=exact))
+    result = xr.Dataset({"effect" if exact else "estimate": (over, best_known)}, {"layer": late})
     if not exact:
-        candidates = order[:, : settings.candidates]
-        mask = np.zeros((spec.layers, spec.neurons), bool)
-        np.put_along_axis(mask[first_late:], candidates, True, axis=1)
-        patched = importance(where & ji.at("mlp_post", mask=ji.named(mask, *over)), exact=True)
-        pairs = [np.take_along_axis(values, candidates, 1) for values in (effect, patched)]
-        reranked = np.take_along_axis(candidates, np.argsort(-pairs[1], axis=1, kind="stable"), 1)
-        order = np.hstack([reranked, order[:, settings.candidates :]])
-        ranks = [pd.Series(values.ravel()).rank() for values in pairs]
+        patched = _patch_candidates(experiment, late, best_known, settings)
+        is_patched = ~np.isnan(patched)
+        ranks = [pd.Series(values[is_patched]).rank() for values in (best_known, patched)]
         result["effect"] = over, patched
         result.attrs["agreement"] = float(ranks[0].corr(ranks[1]))
-    result["order"] = ("layer", "rank"), order
+        best_known = np.where(is_patched, patched, best_known)
+    result["order"] = ("layer", "rank"), np.argsort(-best_known, axis=1, kind="stable")
     result.attrs["top"] = top_count(spec.neurons, settings)
     return result
+
+
+def searched_count(width: int, settings: NeuronSettings) -> int:
+    """Say how many neurons of a layer the search must find, or 0 if all are patched anyway."""
+    return min(top_count(width, settings), settings.candidates) * (settings.candidates < width)
+
+
+def _patch_candidates(
+    experiment: Experiment, late: list[int], estimates: ByNeuron, settings: NeuronSettings
+) -> ByNeuron:
+    """Give the exact importance of the neurons that may be among the top ones, and else NaN."""
+    spec, over = experiment.model.spec, ("layer", "neuron")
+    patched = np.full_like(estimates, np.nan)
+    largest = searched_count(spec.neurons, settings)
+    for row, layer in enumerate(late if largest else []):
+        where = ji.at("mlp_post", layer=layer, position=-1)
+        effects = experiment.effects(where, ("neuron",), exact=False, largest=largest)
+        patched[row] = _importance(effects.where(effects["exact"]))
+    # The search goes by the mean alone, so it may pass over a neuron that matters to few prompts.
+    mask = np.zeros((spec.layers, spec.neurons), bool)
+    candidates = np.argsort(-estimates, axis=1, kind="stable")[:, : settings.candidates]
+    np.put_along_axis(mask[late[0] :], candidates, True, axis=1)
+    mask[late] &= np.isnan(patched)
+    if mask.any():
+        where = ji.at("mlp_post", layer=late, position=-1)
+        where &= ji.at("mlp_post", mask=ji.named(mask, *over))
+        patched[mask[late]] = _importance(experiment.effects(where, over, exact=True))[mask[late]]
+    return patched
+
+
+def _importance(effects: xr.DataArray) -> np.ndarray:
+    values = effects.values.astype(np.float64)
+    return values.mean(-1) + values.std(-1)
 
 
 def top_neurons(ranking: xr.Dataset) -> xr.DataArray:

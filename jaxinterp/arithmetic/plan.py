@@ -4,6 +4,7 @@ The task with the longest prompts stands for all.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -156,7 +157,9 @@ class _Stages:
             return self._effects(where, over, exact=True)
         candidates = range(min(how.candidates, self.spec.neurons))
         few = ji.at("mlp_post", layer=self.late, position=-1, neuron=candidates)
-        return self._effects(where, over, exact=False).then(self._effects(few, over, exact=True))
+        largest = localization.searched_count(self.spec.neurons, how) * len(self.late)
+        estimates = self._effects(where, over, exact=False, largest=largest)
+        return estimates.then(self._effects(few, over, exact=True))
 
     def maps(self) -> StageCost:
         digits = int(self.task.tokens.answer_lengths.max())
@@ -239,11 +242,17 @@ class _Stages:
         return tools.record(self.model, self.task.prompts(self._rows(survey.BLOCK)), where)
 
     def _effects(
-        self, where: ji.Selection, over: tuple[str, ...], *, exact: bool, most: int | None = None
+        self,
+        where: ji.Selection,
+        over: tuple[str, ...],
+        *,
+        exact: bool,
+        most: int | None = None,
+        largest: int = 0,
     ) -> StageCost:
         task, base = self.task, self._rows(self.settings.prompts.discovery)[:most]
         source = task.partners(base, self.rng)
-        return (tools.sweep if exact else tools.attribute)(
+        return (tools.sweep if exact else partial(tools.attribute, exact=largest))(
             self.model,
             task.prompts(base),
             ji.patch(where, source=task.prompts(source)),

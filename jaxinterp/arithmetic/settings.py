@@ -106,7 +106,7 @@ class ProbeSettings:
 @dataclass(frozen=True, kw_only=True)
 class NeuronSettings:
     method: Literal["exact", "attribution"] = "attribution"
-    candidates: FromTwo = 400  # per layer: patched exactly after screening by attribution
+    candidates: FromTwo = 400  # per layer: patched exactly, beside those that the search patches
     share: Share = 0.015
     at_least: FromTwo = 32
     first_late: FromZero | None = None  # the probes find the first late layer if it is left out

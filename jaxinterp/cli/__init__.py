@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxinterp import compile_cache
 from jaxinterp.cli import process
 from jaxinterp.cli.common import Flags, say
 from jaxinterp.errors import InputError
@@ -143,13 +144,13 @@ def train(
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    say(f"Warning: {process.heal_cache(str(message))}", file=sys.stderr)
+    say(f"Warning: {compile_cache.heal_cache(str(message))}", file=sys.stderr)
 
 
 def main() -> None:
     """Exit with 0 when done, 2 on bad input or a failed read or write, and 130 on Ctrl-C."""
     process.keep_freed_memory()
-    process.cache_compiled_code()
+    compile_cache.cache_compiled_code()
     # transformers would otherwise announce that torch, which nothing here needs, is missing.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     warnings.showwarning = _show_warning

@@ -4,7 +4,7 @@ import os
 import re
 import socket
 
-from jaxinterp.cli import process
+from jaxinterp.compile_cache import uses_own_cache
 from jaxinterp.errors import InputError
 
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[::1\]")
@@ -68,7 +68,7 @@ def _joined() -> bool:
 
     # Only process 0 writes compiled code. If it later finds some that the other nodes lack, it
     # skips the autotuning that they share, and they wait for it for ever.
-    if jax.process_count() > 1 and jax.default_backend() == "gpu" and process.uses_own_cache():
+    if jax.process_count() > 1 and jax.default_backend() == "gpu" and uses_own_cache():
         jax.config.update("jax_enable_compilation_cache", False)
     return jax.process_index() == 0
 

@@ -28,10 +28,15 @@ def fine_bucket(slots: int) -> int:
     return -(-slots // unit) * unit
 
 
+def count_bucket(count: int) -> int:
+    """Round a number up to 1, 2, 3, 4, 6, 8, 12, 16 and so on."""
+    unit = max(power_of_two(count) // 4, 1)
+    return -(-count // unit) * unit
+
+
 def length_group(length: int) -> int:
     """Round a prompt's length up to 16, 24, 32, 48 and so on. One group is run together."""
-    unit = max(power_of_two(length) // 4, 1)
-    return max(-(-length // unit) * unit, SHORTEST_GROUP)
+    return max(count_bucket(length), SHORTEST_GROUP)
 
 
 def padding_columns(batch: Batch) -> int:

@@ -77,3 +77,10 @@ def require_room(n_bytes: int, what: str, advice: str, *, on_device: bool) -> No
             f"{what} would take {size_text(n_bytes)}, too much for {size_text(limit)} of memory. "
             + advice
         )
+
+
+def pass_flops(network: Network, tokens: int) -> float:
+    """Count roughly the work of so many tokens in all layers. A wrapped module's is unknown."""
+    if network.spec.wrapped is not None:
+        return math.inf
+    return float(tokens * outline(network.spec).layer_flops.sum())

@@ -33,6 +33,11 @@ class Device:
         """Reading a layer's weights takes as long as computing this many tokens."""
         return 64 if self.is_cpu else 512
 
+    @property
+    def spare_flops(self) -> float:
+        """The work that may go on padding to spare a compilation: a few tenths of a second."""
+        return 5e10 if self.is_cpu else 5e13
+
 
 # On a GPU, JAX's pool is three quarters of the card's memory, here 80 GiB.
 KNOWN = {

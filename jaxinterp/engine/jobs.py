@@ -18,7 +18,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxinterp.engine import costs, devices
-from jaxinterp.engine.buckets import length_group
+from jaxinterp.engine.buckets import count_bucket, length_group
 from jaxinterp.engine.progress import bar
 from jaxinterp.errors import InputError, size_text
 from jaxinterp.nn.network import Network
@@ -36,6 +36,7 @@ class MemoryNeed:
     working: int  # the temporaries of one stage, which are best kept small
     together: bool = False  # a user's function must see all prompts at once
     splits_slots: bool = False  # a mesh can share out a few prompts' slots, so it needs no padding
+    flops: float = math.inf  # its work. If that is little, a chunk is padded to a common size.
 
     @property
     def total(self) -> int:
@@ -83,6 +84,10 @@ class Job:
         fast = devices.current().working_bytes // max(need.working, 1)
         most = max(min(self.budget // max(each, 1), fast), 1) * self.data_devices
         size = prompts if need.together else math.ceil(prompts / math.ceil(prompts / most))
+        padding = count_bucket(size) * math.ceil(prompts / size) - prompts
+        is_cheap = padding * need.flops <= devices.current().spare_flops
+        if is_cheap and count_bucket(size) <= most and not need.together:
+            size = count_bucket(size)
         if need.splits_slots and size < 4 * self.data_devices and size * need.total <= self.budget:
             return size
         return self.local(size) * self.data_devices

@@ -117,4 +117,4 @@ class KeptPass:
 
 @jax.jit
 def take_slots(x: Array, slots: Int[np.ndarray, " slot"]) -> Array:
-    return x[:, slots]
+    return x.at[:, slots].get(mode="promise_in_bounds", wrap_negative_indices=False)

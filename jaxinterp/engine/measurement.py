@@ -59,7 +59,7 @@ class Measurement:
         logits = 8 * len(self.scorer.columns) * VOCAB_BLOCK
         requests = self._requests(self.scorer)
         each = pass_need(self.network, self.scorer.batch, self.edits, requests, length)
-        return MemoryNeed(each.held, max(each.working, logits), each.together)
+        return replace(each, working=max(each.working, logits))
 
     def hidden(self, rows: np.ndarray, *, edited: bool = True) -> Hidden:
         """Run some prompts, and give the final norm's output where the metric reads it."""

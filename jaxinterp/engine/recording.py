@@ -111,9 +111,9 @@ def pass_need(
     tapped = {*requests, *(() if edits is None else edits.sites)}
     # A plain pass reads each weight once a chunk, so it gains from larger ones than a sweep does.
     working = costs.stage_bytes(network, columns, columns, tapped) // 2
-    return MemoryNeed(
-        held + working, working, together=edits is not None and edits.needs_full_batch
-    )
+    together = edits is not None and edits.needs_full_batch
+    flops = costs.pass_flops(network, columns)
+    return MemoryNeed(held + working, working, together=together, flops=flops)
 
 
 def read_all(

@@ -78,7 +78,7 @@ class Scoring:
 
     def __init__(self, base: BaseRun, targets: Targets, final: Stream) -> None:
         self.network, self.order = base.network, np.arange(len(base.rows))
-        self.edited = take_slots(final, base.scored[None])
+        self.edited = take_slots(final, base.scored_offsets[None])
         if targets.moved is not None:  # the chunk then has all prompts in order, and perhaps filler
             self.order[: len(targets.moved)] = targets.moved
             self.edited = self.edited[self.order]

@@ -49,10 +49,7 @@ def direct_attribution(
     `cap`, is what the cap adds, so that `logit` is still the model's own.
     """
     declared = outline(codec(model).spec)
-    is_known = all(block.has_neurons for block in declared.distinct_blocks)
-    declared.require_parts(
-        "ji.lens.direct_attribution", heads=True, neurons=by_neuron and not is_known
-    )
+    declared.require_parts("ji.lens.direct_attribution", heads=True, neurons=by_neuron)
     answers = _answer_ids(model, prompts, answers)
     if distractors is not None:
         distractors = _answer_ids(model, prompts, distractors)

@@ -93,8 +93,7 @@ def neurons(
     The router's weight is one more positive factor that is left out.
     """
     declared, network = outline(model.spec), model.network
-    is_known = all(block.has_neurons for block in declared.distinct_blocks)
-    declared.require_parts("ji.lens.neurons", neurons=not is_known)
+    declared.require_parts("ji.lens.neurons", neurons=True)
     layer = int(checked_indices(layer, model.spec.layers, "layer", single=True))
     units, given = declared.site("mlp_post").sizes_at(layer), {"expert": expert, "neuron": neuron}
     if expert is not None and "expert" not in units:

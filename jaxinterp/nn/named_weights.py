@@ -99,8 +99,7 @@ def _untied(network: Network) -> Network:
 
 def _find(spec: Spec, name: str, layer: int | None) -> _Place:
     declared = outline(spec)
-    is_known = all(block.has_neurons for block in declared.distinct_blocks)
-    declared.require_parts("model.weight", heads=True, neurons=not is_known)
+    declared.require_parts("model.weight", heads=True, neurons=True)
     shapes = [block_shapes(spec, number) for number in range(spec.layers)]
     held = {"unembed"}.union(outer_shapes(spec), *shapes)
     present = {theirs: ours for theirs, ours in (_OUTER | _BLOCK).items() if ours[0] in held}

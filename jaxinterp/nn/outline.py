@@ -74,11 +74,11 @@ class Outline:
                 "ji.attribute or model.record, or a model from ji.load."
             )
         for layer, block in enumerate(self.blocks):
-            for needed, sublayer, kind in (
-                (heads, block.mixer, MixerOfHeads),
-                (neurons, block.mlp, MLP),
+            for needed, sublayer, has_parts in (
+                (heads, block.mixer, isinstance(block.mixer, MixerOfHeads)),
+                (neurons, block.mlp, block.has_neurons),
             ):
-                if needed and not isinstance(sublayer, kind):
+                if needed and not has_parts:
                     raise InputError(
                         f"{tool} cannot take layer {layer} apart, which has {sublayer.summary}. "
                         "Use ji.sweep or ji.attribute there."

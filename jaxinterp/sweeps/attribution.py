@@ -80,6 +80,11 @@ def attribute(
             f"{name} has no gradient at the unedited run, so every estimate would be 0. "
             "Use logit_diff or log_prob, or sweep."
         )
+    if not exact and any("router_logits" in each.edit.sites for each in problems):
+        raise InputError(
+            "An edit of router_logits changes which experts are chosen, which no gradient shows. "
+            "Use ji.sweep, or give exact=. To estimate what an expert adds, edit expert_out."
+        )
     network, template = problem.network, problem.template
     method = method_name("attribution", rule)
 

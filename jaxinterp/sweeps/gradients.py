@@ -111,7 +111,8 @@ def need(problem: Problem, length: int) -> MemoryNeed:
     logits = 12 * len(problem.scorer.columns) * VOCAB_BLOCK * problem.scorer.needs_vocab
     held, fast = _keep(problem).shares(problem, length, working)
     held += max(working, logits) + 12 * len(problem.cells) * (1 + problem.scorer.is_relative)
-    return MemoryNeed(held, fast, together=problem.has_function)
+    flops = 3 * costs.pass_flops(network, keys + slots)
+    return MemoryNeed(held, fast, together=problem.has_function, flops=flops)
 
 
 def _keep(problem: Problem) -> WhatToKeep:

@@ -13,15 +13,17 @@ from functools import lru_cache
 import numpy as np
 
 from jaxinterp.engine import costs, devices
+from jaxinterp.engine.buckets import count_bucket
 from jaxinterp.engine.jobs import Chunk, Job, MemoryNeed
 from jaxinterp.errors import InputError, size_text
 from jaxinterp.nn.outline import outline
 from jaxinterp.sweeps.base_run import WhatToKeep
-from jaxinterp.sweeps.savings import first_column
+from jaxinterp.sweeps.savings import first_column, flops
 from jaxinterp.sweeps.tiles import CONTROL, Tile, TileRunner
 
 MOST_WRAPPED_SLOTS = 1024  # in a tile of a wrapped module, whose cells do not see one another
 RERUN_TILES = 2  # at least so many run a second time, for the rounding noise
+ROUNDING_SLACK = 0.03  # of its time, which a large sweep gives up for a tile of a common size
 
 Counts = tuple[tuple[int, int], ...]  # (slots in a cell, how many such cells), longest first
 
@@ -45,6 +47,8 @@ class Planner:
         self.shapes: dict[tuple[int, int], tuple[int, int]] = {}
         self.keeps_shapes = False  # whether later plans take those, and so compile nothing
         self.idle = np.flatnonzero(~problem.cells.live.any(1))  # the cells that change nothing
+        is_todo = np.isin(np.arange(len(problem.cells)), todo)
+        self.prompt_flops = flops(problem, is_todo)[0] / len(self.batch)
         self.control_entry = int(problem.cells.entry.min(initial=problem.network.spec.layers))
         stages = runner.resumes_from({self.control_entry, *problem.cells.entry[todo].tolist()})
         declared = outline(problem.network.spec)
@@ -65,7 +69,8 @@ class Planner:
         slots = self.batch.columns - self._first_column(length)
         working = max(self._tile_bytes(length, slots), self._readout_bytes())
         held, working = self.keep.shares(self.problem, length, working)
-        return MemoryNeed(held, working, together=self.problem.has_function, splits_slots=True)
+        together = self.problem.has_function
+        return MemoryNeed(held, working, together, splits_slots=True, flops=self.prompt_flops)
 
     def plan(self, chunk: Chunk, todo: np.ndarray, *, precise: bool = False) -> TilePlan:
         """Pack the control and some cells. `precise` tiles do without the difference form."""
@@ -94,7 +99,7 @@ class Planner:
         if self.keeps_shapes and slots >= lengths.max():
             limit = most
         else:
-            slots, most = min(options, key=lambda size: self._time(counts, rows, size, limit)), 1
+            slots, most = self._best_size(options, counts, rows, limit), 1
 
         packed = [
             (entry, chosen)
@@ -102,6 +107,8 @@ class Planner:
             for chosen in _deal(members, lengths[members], _pack(counts[entry], slots, limit))
         ]
         most = max(most, *(len(chosen) for _, chosen in packed))
+        if not problem.scorer.needs_vocab:  # or else each cell more costs a whole unembedding
+            most = min(count_bucket(most), limit, slots)
         self.shapes[rows, chunk.length] = slots, most
         difference_form = self.keep.difference_form and not precise
         tiles = [
@@ -149,6 +156,18 @@ class Planner:
         least = math.ceil(longest / unit) * unit
         step = unit * math.ceil(max(most - least + 1, 1) / unit / 128)
         return range(least, max(most, least) + 1, step)
+
+    def _best_size(self, options: range, counts: dict[int, Counts], rows: int, limit: int) -> int:
+        """Choose a tile's slots: a common number if that costs little, so that code is reused."""
+        common = {count_bucket(size) for size in options}
+        common = {size for size in common if size <= options[-1] and size % 8 == 0}
+        times = {size: self._time(counts, rows, size, limit) for size in {*options, *common}}
+        best = min(options, key=times.__getitem__)
+        rounded = min(sorted(common), key=times.__getitem__, default=best)
+        layer_flops = outline(self.problem.network.spec).layer_flops.mean()
+        slack = max(ROUNDING_SLACK * times[best], devices.current().spare_flops / 10 / layer_flops)
+        is_divisible = rounded % self.job.data_devices == 0
+        return rounded if is_divisible and times[rounded] - times[best] <= slack else best
 
     def _time(self, counts: dict[int, Counts], rows: int, slots: int, limit: int) -> float:
         """The time for all tiles of a given size, in units of one token through one layer."""

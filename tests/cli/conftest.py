@@ -22,7 +22,7 @@ def command(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     # These would outlast the test.
     monkeypatch.setattr(cli.process, "keep_freed_memory", lambda: False)
-    monkeypatch.setattr(cli.process, "cache_compiled_code", lambda: None)
+    monkeypatch.setattr(cli.compile_cache, "cache_compiled_code", lambda: None)
     monkeypatch.setenv("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
     def run(*arguments):

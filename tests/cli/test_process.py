@@ -10,7 +10,8 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxinterp.cli import process
+import jaxinterp as ji
+from jaxinterp.compile_cache import heal_cache
 
 HEAVY = {"jax", "flax", "numpy", "pandas", "xarray", "matplotlib", "sympy", "transformers"}
 
@@ -66,7 +67,7 @@ def test_a_cache_entry_that_was_cut_short_heals_or_its_folder_is_named(cache_in,
         shown = []
         with warnings.catch_warnings():
             warnings.simplefilter("always")
-            warnings.showwarning = lambda text, *_: shown.append(process.heal_cache(str(text)))
+            warnings.showwarning = lambda text, *_: shown.append(heal_cache(str(text)))
             assert jax.jit(lambda x: x + 1)(1) == 2
         return shown
 
@@ -76,6 +77,16 @@ def test_a_cache_entry_that_was_cut_short_heals_or_its_folder_is_named(cache_in,
         entry.write_bytes(entry.read_bytes()[:20])
     assert str(folder) in messages()[0]
     assert bool(messages()) != heals
+
+
+def test_one_call_keeps_compiled_code_after_jax_has_started(cache_in, monkeypatch, tmp_path):
+    cache_in("earlier")
+    jax.jit(lambda x: x + 2)(1)
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    folder = ji.cache_compiled_code()
+    assert folder == tmp_path / "jaxinterp" / "compiled" and not any(folder.iterdir())
+    jax.jit(lambda x: x + 3)(1)
+    assert any(folder.iterdir())
 
 
 def test_a_second_run_takes_all_its_compiled_code_from_disk(heads_config, tmp_path):

@@ -11,8 +11,9 @@ import tiny
 import xarray as xr
 
 import jaxinterp as ji
-from jaxinterp.cli import hosts, process
+from jaxinterp.cli import hosts
 from jaxinterp.cli.hosts import join
+from jaxinterp.compile_cache import uses_own_cache
 from jaxinterp.storage.store import Store
 
 ALONE = {"distributed": False, "coordinator": None, "processes": None, "process_id": None}
@@ -95,5 +96,5 @@ def test_gpu_nodes_keep_compiled_code_only_in_a_folder_that_the_user_chose(
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax.config, "update", lambda *update: updates.append(update))
     join(**EXPLICIT)
-    assert process.uses_own_cache() == bool(changes)
+    assert uses_own_cache() == bool(changes)
     assert updates == [("jax_enable_compilation_cache", False)] * changes
