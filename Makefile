@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-hub lint wheel bench bench-accelerator bench-tpu-compile bench-precision reproduce
+.PHONY: run test test-slow test-hub lint wheel bench bench-accelerator bench-gpu-compile bench-tpu-compile bench-precision reproduce
 
 run: .venv/.dev
 	$(BIN)/jaxinterp study --out runs/study
@@ -34,6 +34,12 @@ bench-accelerator:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) eval/accelerator/run.py \
 	  $(addprefix --torch-python=,$(wildcard $(PEERS)/bin/python)) $(ARGS)
 
+# A real run times cuBLAS against Triton for each matmul. With no device to time, take cuBLAS.
+GPU_ENV ?= .venv-gpu
+bench-gpu-compile: $(GPU_ENV)/pyvenv.cfg
+	JAX_PLATFORMS=cpu XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false" \
+	  unshare -n $(GPU_ENV)/bin/python eval/accelerator/gpu_compile.py $(ARGS)
+
 # Without these variables, and with a network, libtpu would look for a cloud service.
 TPU_ENV ?= .venv-tpu
 bench-tpu-compile: $(TPU_ENV)/pyvenv.cfg
@@ -59,6 +65,14 @@ TORCH ?= torch
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet "$(TORCH)" \
 	  && .venv-peers/bin/python -m pip install --quiet ".[peers]" || { rm -rf .venv-peers; false; }
+
+# Compiling needs only the plugin of JAX's own version and ptxas: no cuBLAS, cuDNN or driver.
+.venv-gpu/pyvenv.cfg:
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install --quiet -e . \
+	  && version=$$(.venv-gpu/bin/python -c "import jaxlib; print(jaxlib.__version__)") \
+	  && .venv-gpu/bin/python -m pip install --quiet --no-deps nvidia-cuda-nvcc-cu12 \
+	    jax-cuda12-plugin==$$version jax-cuda12-pjrt==$$version || { rm -rf .venv-gpu; false; }
 
 .venv-tpu/pyvenv.cfg:
 	$(PYTHON) -m venv .venv-tpu

@@ -18,7 +18,7 @@ from workload import Workload
 
 import jaxinterp as ji
 from jaxinterp.engine import costs, devices
-from jaxinterp.engine.jobs import Job
+from jaxinterp.engine.jobs import Chunk, Job
 from jaxinterp.loading.families import make_spec
 from jaxinterp.loading.networks import abstract_network
 from jaxinterp.nn.network import Network
@@ -48,17 +48,27 @@ class Executable:
 class TracedSweep:
     """The work for the first chunk of prompts. Any other chunk has the same shapes."""
 
-    prompts: int
+    chunk: Chunk
     slots: int
-    planned_bytes: int  # the temporaries of a stage, by the planner's estimate
+    most_cells: int
+    planned_bytes: int  # the temporaries of a stage or a readout, by the planner's estimate
     calls: Counter[Executable]
+
+    @property
+    def prompts(self) -> int:
+        return len(self.chunk.rows)
 
     def most_called(self, name: str) -> Executable:
         return next(each for each, _ in self.calls.most_common() if each.name == name)
 
 
-def trace_sweep(work: Workload, dtype: str, device: devices.Device) -> TracedSweep:
-    """Every neuron of the later half of the layers, as it would be planned for `device`."""
+def trace_sweep(
+    work: Workload, dtype: str, device: devices.Device, like: TracedSweep | None = None
+) -> TracedSweep:
+    """Trace every neuron of the later half of the layers, as it would be planned for `device`.
+
+    With `like`, the tiles take the shape of that sweep's, so that two dtypes can be compared.
+    """
     network = abstract_network(make_spec(work.config), dtype)
     where = ji.at("mlp_post", layer=list(work.late_layers), position=-1)
     metric = ji.metrics.indirect_effect(work.answers, work.source_answers)
@@ -68,6 +78,9 @@ def trace_sweep(work: Workload, dtype: str, device: devices.Device) -> TracedSwe
         todo, job = np.arange(len(problem.cells)), Job(costs.budget(network))
         planner = Planner(ExactRunner(problem), todo, job, None)
         chunk = next(job.chunks(problem.scorer.batch.lengths, planner.need))
+        if like is not None:
+            chunk, planner.keeps_shapes = like.chunk, True
+            planner.shapes[like.prompts, chunk.length] = like.slots, like.most_cells
         plan = planner.plan(chunk, todo)
     # Tiles that enter at one layer call the same functions, so one of them stands for all.
     examples = {tile.entry: tile for tile in plan.tiles}
@@ -81,13 +94,14 @@ def trace_sweep(work: Workload, dtype: str, device: devices.Device) -> TracedSwe
                 tiles.score(base, tile, kind.run(base, tile))
 
     calls = Counter[Executable]()
-    for call in jax.make_jaxpr(run)(network).eqns:
+    with devices.planning_for(device):
+        whole = jax.make_jaxpr(run)(network)
+    for call in whole.eqns:
         if call.primitive.name == "jit":
             times = int(str(call.source_info.name_stack) or 1)
             calls[Executable(call.params["name"], call.params["jaxpr"])] += times
-    prompts, slots = len(chunk.rows), plan.tiles[0].slots
-    planned = prompts * costs.stage_bytes(network, slots, chunk.length + slots)
-    return TracedSweep(prompts, slots, planned, calls)
+    planned = plan.n_bytes - len(chunk.rows) * planner.keep.n_bytes(problem, chunk.length)
+    return TracedSweep(chunk, plan.tiles[0].n_slots, plan.tiles[0].most_cells, planned, calls)
 
 
 def matmul_flops(traced: jax.stages.Traced, platform: str) -> Counter[tuple[str, str]]:

@@ -7,12 +7,12 @@ import argparse
 import functools
 import os
 import re
-import socket
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from compiled_text import executed, has_network, parse
 from executables import READOUT, STAGE, trace_sweep
 from jax.experimental import topologies
 from jax.sharding import SingleDeviceSharding
@@ -21,6 +21,7 @@ from workload import workload
 from jaxinterp.engine.devices import Device
 from jaxinterp.engine.step import Taps
 from jaxinterp.loading.families import make_spec
+from jaxinterp.nn import shortcuts
 from jaxinterp.nn.block import block_shapes
 from jaxinterp.nn.mlp import MLP
 from jaxinterp.nn.outline import outline
@@ -48,23 +49,17 @@ class Cost(NamedTuple):
 
 def cycles(text: str) -> int:
     """The sum of the estimates in compiled text, with each loop's body counted once a trip."""
-    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)", text, re.M))
-
-    def total(name: str) -> int:
-        body = bodies[name]
-        own = sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', body)))
-        for condition, loop in re.findall(r"condition=%([\w.-]+), body=%([\w.-]+)", body):
-            (trips,) = re.findall(r"constant\((\d+)\)", bodies[condition])
-            own += int(trips) * total(loop)
-        return own
-
-    return total(re.findall(r"^ENTRY %(\S+)", text, re.M)[0])
+    return sum(
+        times * int(estimate)
+        for _, instruction, times in executed(parse(text))
+        for estimate in re.findall(r'"estimated_cycles":"(\d+)"', instruction.attributes)
+    )
 
 
 class Chip:
     def __init__(self, name: str) -> None:
         topology, memory = CHIPS[name]
-        self.device = Device(name, memory)
+        self.device = Device(f"TPU {name}", memory)
         self.sharding = SingleDeviceSharding(
             topologies.get_topology_desc(topology, "tpu").devices[0]
         )
@@ -84,7 +79,7 @@ class Chip:
 
 def mlp_kept(spec: Spec, weights: Weights, x: jax.Array, kept: dict[str, jax.Array]) -> jax.Array:
     """As a sweep runs it: the unedited inputs and products are read from memory."""
-    return MLP(spec, weights)(x, Taps(anchors=kept))
+    return MLP(spec, weights)(x, Taps(unedited_values=kept))
 
 
 def mlp_riding(weights: Weights, x: jax.Array, unedited: jax.Array) -> jax.Array:
@@ -104,7 +99,7 @@ def mlp_forms(chip: Chip, spec: Spec, prompts: int, slots: int) -> dict[str, jax
     x, declared = chip.array(prompts, slots, spec.width, dtype="float32"), outline(spec)
     kept = {
         point: chip.array(prompts, 1, declared.entries(point, 0), dtype="float32")
-        for point in declared.block.anchor_points
+        for point in declared.difference_form_points[0]
     }
     return {
         "MLP, unedited run kept": jax.jit(functools.partial(mlp_kept, spec)).trace(
@@ -117,28 +112,36 @@ def mlp_forms(chip: Chip, spec: Spec, prompts: int, slots: int) -> dict[str, jax
 def report(chip: Chip, parts: list[str]) -> Iterator[list[str]]:
     work = workload()
     spec, sweep = make_spec(work.config), trace_sweep(work, "mixed", chip.device)
-    block, rows = outline(spec).block, sweep.prompts * sweep.slots
+    narrow = trace_sweep(work, "bfloat16", chip.device, like=sweep)
+    block, rows = outline(spec).blocks[0], sweep.prompts * sweep.slots
 
-    def line(name: str, traced: jax.stages.Traced, shapes: list[tuple[int, ...]]) -> list[str]:
-        cost, plain = chip.cost(traced), sum(chip.matmul(rows, *shape) for shape in shapes)
+    def line(
+        name: str,
+        traced: jax.stages.Traced,
+        shapes: list[tuple[int, ...]],
+        in_bfloat16: jax.stages.Traced | None = None,
+    ) -> list[str]:
+        cost, bare = chip.cost(traced), sum(chip.matmul(rows, *shape) for shape in shapes)
         return [
             chip.device.name,
             f"{sweep.prompts} x {sweep.slots}",
             name,
             f"{cost.cycles / 1e6:.2f}",
-            f"{plain / 1e6:.2f}",
-            f"{cost.cycles / plain:.2f}",
+            "" if in_bfloat16 is None else f"{cost.cycles / chip.cost(in_bfloat16).cycles:.2f}",
+            f"{cost.cycles / bare:.2f}",
             f"{cost.temporary_bytes / 1e6:.0f}",
         ]
 
+    def of_sweep(name: str, executable: str, shapes: list[tuple[int, ...]]) -> list[str]:
+        mixed, own = (each.most_called(executable) for each in (sweep, narrow))
+        return line(name, mixed.traced(chip.sharding), shapes, own.traced(chip.sharding))
+
     if "layer" in parts:
-        shapes = [linear.kernel.shape for linear in block.linears]
-        yield line("Layer", sweep.most_called(STAGE).traced(chip.sharding), shapes)
+        yield of_sweep("Layer", STAGE, [linear.kernel.shape for linear in shortcuts.linears(block)])
     if "readout" in parts:
-        shapes = [(spec.width, spec.vocab)]
-        yield line("Readout", sweep.most_called(READOUT).traced(chip.sharding), shapes)
+        yield of_sweep("Readout", READOUT, [(spec.width, spec.vocab)])
     if "mlp" in parts:
-        shapes = [linear.kernel.shape for linear in (*block.mlp.inputs, block.mlp.down)]
+        shapes = [block_shapes(spec, 0)[name] for name in ("gate", "up", "down")]
         for name, traced in mlp_forms(chip, spec, sweep.prompts, sweep.slots).items():
             yield line(name, traced, shapes)
 
@@ -148,10 +151,10 @@ def main() -> None:
     parser.add_argument("--chips", nargs="+", choices=CHIPS, default=list(CHIPS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args()
-    has_network = any(name != "lo" for _, name in socket.if_nameindex())
-    if has_network or not all(name in os.environ for name in VARIABLES):
+    if has_network() or not all(name in os.environ for name in VARIABLES):
         parser.error("libtpu needs its variables set and no network. Use `make bench-tpu-compile`.")
-    print("| Chip | Prompts x slots | Part | Million cycles | Plain | Ratio | Temporaries, MB |")
+    ratios = "Over our bfloat16 | Over bare matmuls"
+    print(f"| Chip | Prompts x slots | Part | Million cycles | {ratios} | Temporaries, MB |")
     print("|---|---|---|---|---|---|---|", flush=True)
     for name in options.chips:
         for cells in report(Chip(name), options.parts):

@@ -30,6 +30,28 @@ ENTRY %main.4 (x: f32[8]) -> f32[8] {
 """
 
 
+GPU_COMPILED = """HloModule example
+
+%fused (table: bf16[64,8], first: s32[]) -> bf16[4,8] {
+  %table = bf16[64,8] parameter(0)
+  %first = s32[] parameter(1)
+  ROOT %rows = bf16[4,8] dynamic-slice(%table, %first, %first), dynamic_slice_sizes={4,8}
+}
+
+%body (all: bf16[64,8], at: s32[], x: bf16[2,8]) -> f32[2,4] {
+  %all = bf16[64,8] parameter(0)
+  %at = s32[] parameter(1)
+  %x = bf16[2,8] parameter(2)
+  %block = bf16[4,8] fusion(%all, %at), kind=kLoop, calls=%fused
+  %gemm = (f32[2,4], s8[999]) custom-call(%x, %block), config={"lhs_contracting_dimensions":["1"]}
+}
+
+ENTRY %main (x: f32[8]) -> f32[8] {
+  %while = f32[8] while(%x), condition=%test, body=%body, config={"known_trip_count":{"n":"16"}}
+}
+"""
+
+
 def test_mixed_holds_the_weights_in_16_bits():
     assert 16e9 < weight_bytes(abstract_network(card_spec(LLAMA), "mixed")) <= 16.5e9
 
@@ -62,6 +84,49 @@ def test_matmuls_in_loops_are_counted_by_their_trips(script):
 
 def test_cycles_in_loops_are_counted_by_their_trips(script):
     assert script("tpu_compile").cycles(COMPILED) == 7 + 63 * 100
+
+
+def test_a_gpu_kernel_is_charged_for_what_it_reads_and_multiplies_on_each_trip(script):
+    kernels = script("gpu_compile").kernels(script("compiled_text").parse(GPU_COMPILED))
+    assert [kernel[1:] for kernel in kernels] == [
+        (16, "", 0, 64 + 4 + 64),
+        (16, "bf16", 2 * 2 * 8 * 4, 32 + 64 + 32),
+    ]
+
+
+def test_the_gpu_compiler_is_not_started_with_a_network(script, monkeypatch, capsys):
+    gpu_compile = script("gpu_compile")
+    for name in gpu_compile.VARIABLES:
+        monkeypatch.setenv(name, "")
+    monkeypatch.setattr("socket.if_nameindex", lambda: [(1, "lo"), (2, "eth0")])
+    monkeypatch.setattr(gpu_compile, "h100", lambda: pytest.fail("It went on to the plugin."))
+    monkeypatch.setattr("sys.argv", ["gpu_compile.py"])
+    with pytest.raises(SystemExit):
+        gpu_compile.main()
+    assert "make bench-gpu-compile" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_tpu_report_compares_mixed_with_bfloat16_on_the_same_tile(script, monkeypatch):
+    tpu_compile, outputs = script("tpu_compile"), []
+
+    class Counting(tpu_compile.Chip):
+        """Stands in for libtpu, with a cycle for each FLOP of a matmul."""
+
+        def __init__(self):
+            self.device, self.sharding = Device("TPU v5e", 5 * 10**6), None
+            self.matmul = self._matmul
+
+        def cost(self, traced):
+            outputs.append(jax.tree.leaves(traced.out_info)[0])
+            return tpu_compile.Cost(script("executables").matmul_flops(traced, "tpu").total(), 0)
+
+    work = script("workload").workload(tiny=True, layers=12)
+    monkeypatch.setattr(tpu_compile, "workload", lambda: work)
+    layer, readout, *mlps = tpu_compile.report(Counting(), tpu_compile.PARTS)
+    assert layer[4] == "1.00" and float(layer[5]) > 1 and readout[4] and len(mlps) == 2
+    mixed, narrow = [each for each in outputs if each.ndim == 3][:2]
+    assert (mixed.shape, mixed.dtype, narrow.dtype) == (narrow.shape, "float32", "bfloat16")
 
 
 def test_the_tpu_compiler_is_not_started_without_its_variables(script, monkeypatch, capsys):
