@@ -8,6 +8,7 @@ from plain import Plain
 from scipy.special import log_softmax
 
 import jaxinterp as ji
+from jaxinterp.engine import devices
 from jaxinterp.engine.readout import Readout
 from jaxinterp.loading.families import make_spec
 from jaxinterp.loading.networks import random_network
@@ -105,7 +106,8 @@ def test_a_sweep_in_an_accelerators_forms_gives_what_float64_gives(platform, wid
     exact = [log_prob(row, layer, head) - log_prob(row) for layer, head, row in np.ndindex(2, 2, 2)]
     pretend(monkeypatch, platform)
     edit, metric = ji.patch(ji.at("z", position=-1), source=source), ji.metrics.log_prob(answers)
-    result = ji.sweep(model, base, edit, over=("layer", "head"), metric=metric)
+    with devices.planning_for(devices.KNOWN["h100" if platform == "cuda" else "v6e"]):
+        result = ji.sweep(model, base, edit, over=("layer", "head"), metric=metric)
     assert error(result - result.baseline, np.reshape(exact, (2, 2, 2))) < 0.02
 
 

@@ -1,21 +1,24 @@
 """Turn final hidden states into a metric's raw numbers, unembedding no more than it needs.
 
 A logit difference reads two rows of the unembedding. A log-probability goes through the vocabulary
-in blocks, so that all of its logits are never held at once.
+in blocks, so that all of its logits are never held at once. Only a GPU's sweep in the difference
+form takes the whole vocabulary as one block, for which the planner leaves room.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxinterp.engine import devices
 from jaxinterp.engine.functions import UserFunction
 from jaxinterp.nn.context import AnyArray
 from jaxinterp.nn.ends import Tokens, UneditedLogits, Unembedding, VocabRange
-from jaxinterp.nn.network import STATIC, Packed
+from jaxinterp.nn.network import STATIC, Network, Packed
 from jaxinterp.nn.rank_one import RankOne
 from jaxinterp.nn.sharding import replicate
 
@@ -35,6 +38,7 @@ class _Vocabulary:
 
     unembedding: Unembedding
     before: UneditedLogits | None
+    on_gpu: bool
 
     def logits(self, x: Hidden | RankOne, tokens: Tokens) -> Logits:
         less = self.unembedding.typical_row()
@@ -48,19 +52,26 @@ class _Vocabulary:
         The last block overlaps the one before it, and `fresh` is false for what it repeats.
         """
         vocab = self.unembedding.vocab
-        size = min(VOCAB_BLOCK, vocab)
+        size, vocabulary = min(VOCAB_BLOCK, vocab), self
+        if self.on_gpu and self.before is not None:
+            # A GPU would work out the change again for each block.
+            assert not isinstance(x, RankOne) and self.before.hidden is not None
+            x = (x - self.before.hidden).astype(jnp.bfloat16)
+            vocabulary = replace(self, before=self.before._replace(hidden=None))
 
         @jax.checkpoint
         def one(first: Array) -> Any:
             span = VocabRange(jnp.minimum(first, vocab - size), size)
             tokens = span.first + jnp.arange(size)
-            return summarize(self.logits(x, span), tokens, tokens >= first)
+            return summarize(vocabulary.logits(x, span), tokens, tokens >= first)
 
         return jax.lax.map(one, jnp.arange(0, vocab, size))
 
     def log_sum(self, x: Hidden | RankOne) -> Float[Array, "prompt cell scored"]:
         if self.before is None:
             return self.any_log_sum(x)
+        if self.on_gpu and _needs_no_copy(self.unembedding.table.dtype):
+            return _log_sum_in_one_read(self.logits(x, None))
         return jax.lax.platform_dependent(x, tpu=self.nearby_log_sum, default=self.any_log_sum)
 
     def any_log_sum(self, x: Hidden | RankOne) -> Float[Array, "prompt cell scored"]:
@@ -93,12 +104,21 @@ class Readout:
         kind: The built-in metric whose arithmetic it uses, or "function" for the user's `fn`.
         targets: The answers' token ids at each scored column. `kl` and functions have none.
         weights: The weight of each target, which is 0 where an answer has no token.
+        on_gpu: Whether it was made for a GPU, which takes other forms of the same sums.
     """
 
     kind: str = field(metadata=STATIC)
     targets: Int[AnyArray, "prompt scored answer"] = None  # type: ignore[assignment]
     weights: Float[AnyArray, "prompt scored answer"] = None  # type: ignore[assignment]
     fn: UserFunction | None = field(default=None, metadata=STATIC)
+    on_gpu: bool = field(default_factory=lambda: devices.current().is_gpu, metadata=STATIC)
+
+    def logit_bytes(self, network: Network, *, difference_form: bool) -> int:
+        """Estimate what the logits of one scored token take while a built-in metric reads them."""
+        is_whole = self.on_gpu and difference_form and self.kind == "log_prob"
+        if is_whole and _needs_no_copy(network.unembedding.weights["unembed"].dtype):
+            return 4 * network.spec.vocab + 8 * min(VOCAB_BLOCK, network.spec.vocab)
+        return 8 * min(VOCAB_BLOCK, network.spec.vocab)
 
     def __call__(
         self,
@@ -115,7 +135,7 @@ class Readout:
         if self.kind == "logit_diff":
             return unembedding.difference(hidden, jnp.asarray(self.targets)).sum(2)
         # The answers' logits take the same form as the others, so that their rounding cancels.
-        vocabulary = _Vocabulary(unembedding, before if rank_one is None else None)
+        vocabulary = _Vocabulary(unembedding, before if rank_one is None else None, self.on_gpu)
         if self.kind == "kl":
             return _kl(vocabulary, hidden, unedited)
         targets, weights = self.targets[:, None], self.weights[:, None]
@@ -174,6 +194,26 @@ def unedited_logits(unembedding: Packed[Unembedding], unedited: Hidden) -> Unedi
     """What the built-in metrics need of the unedited run to take the difference form."""
     module = unembedding.unpack()
     return module.unedited_logits(unedited, module.typical_row())
+
+
+def _needs_no_copy(table_dtype: DTypeLike) -> bool:
+    """Say whether the matrix units can read an unembedding as it is stored."""
+    return table_dtype == jnp.bfloat16
+
+
+def _log_sum_in_one_read(logits: Logits) -> Float[Array, "prompt cell scored"]:
+    """Compute `logsumexp` in one reduction, which keeps each sum relative to its largest logit."""
+
+    def merge(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        top = jnp.maximum(left[0], right[0])
+        return top, left[1] * jnp.exp(left[0] - top) + right[1] * jnp.exp(right[0] - top)
+
+    # The lowest finite number stands for an empty sum, since -inf less -inf is NaN.
+    lowest = jnp.finfo(logits.dtype).min
+    empty = jnp.array(lowest, logits.dtype), jnp.zeros((), logits.dtype)
+    terms = jnp.maximum(logits, lowest), jnp.ones_like(logits)
+    top, total = jax.lax.reduce(terms, empty, merge, [logits.ndim - 1])
+    return top + jnp.log(total)
 
 
 def _block_log_sum(logits: Logits, fresh: Array) -> Array:

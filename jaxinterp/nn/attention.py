@@ -23,6 +23,7 @@ from jaxinterp.nn.site import Site, Tap
 from jaxinterp.nn.spec import Rope, Shapes, Spec, Weights, gain_name, with_biases
 
 SCORES_AT_ONCE = 2**20  # for each head of each prompt, so that memory is linear in length
+SHORT_PAST = 16  # up to so many keys, a GPU multiplies and sums quicker than it starts on matmuls
 
 Scores = Float[Array, "prompt head slot key"]
 
@@ -198,7 +199,31 @@ class Attention(MixerOfHeads):
 
         if tap.wants(self.scores.name) or tap.wants(self.pattern.name):
             return attend(q, view.slots)
+        if context.lone_slots is not None and len(view.keys.run) - q.shape[1] <= SHORT_PAST:
+            return self._attend_alone(q, slot_past, context)
         return in_blocks(attend, q, view.slots, queries_at_once(q.shape[1], len(view.keys.run)))
+
+    def _attend_alone(self, q: Heads, slot_past: KeysValues, context: Context) -> Heads:
+        """Attend from slots that see only themselves and the past, by products and sums.
+
+        This scores no slot against another, and a GPU fuses it with the steps on either side.
+        """
+        view = context.view
+        # The axes are [prompt, slot, kv_head, head of that group, key, head_dim].
+        queries = q.reshape(*q.shape[:2], self.k.heads, -1, 1, q.shape[-1]).astype(wide(q.dtype))
+        own = jax.tree.map(lambda part: part.swapaxes(1, 2)[:, :, :, None, None], slot_past)
+        past = jax.tree.map(lambda part: part[:, None, :, None], context.past)
+        sources = [own] if past is None else [past, own]
+        scores = jnp.concatenate([(queries * part.keys).sum(-1) for part in sources], -1)
+        scores = capped(scores * self.settings.scale, self.settings.cap)
+        in_past = scores.shape[-1] - 1
+        seen = view.slots.sees(view.keys, self.settings.window)[:, :, None, None, :in_past]
+        seen = jnp.pad(seen, [(0, 0)] * 4 + [(0, 1)], constant_values=True)
+        pattern = jax.nn.softmax(jnp.where(seen, scores, jnp.finfo(scores.dtype).min))[..., None]
+        z = (pattern[..., in_past:, :] * own.values).sum(-2)
+        if past is not None:
+            z += (pattern[..., :in_past, :] * past.values).sum(-2)
+        return z.reshape(q.shape).astype(slot_past.values.dtype)
 
     def _pattern(
         self,

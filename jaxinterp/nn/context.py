@@ -1,5 +1,6 @@
 """Define what a stage is given beside its input: where its tokens stand, the past, and the tap."""
 
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -67,11 +68,18 @@ class Visibility(NamedTuple):
         return cls(places, places)
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class LoneSlots:
+    """A promise that each slot sees only itself and the past. It is known while tracing."""
+
+
 class Context(NamedTuple):
     view: Visibility
     tap: Tap
     past: LayerPast | None = None
     keep: Int[AnyArray, " kept"] | None = None  # the only slots whose output is needed
+    lone_slots: LoneSlots | None = None  # narrowing drops it, since slots and keys then differ
 
     def narrowed(self, *streams: Stream) -> tuple["Context", list[Stream]]:
         """Narrow this context and some streams to the slots in `keep`."""

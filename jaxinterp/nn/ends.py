@@ -72,7 +72,7 @@ Tokens = None | VocabRange | Int[Array, " token"] | Int[Array, "prompt scored to
 class UneditedLogits(NamedTuple):
     """The unedited run, for the difference form. It has all tokens' logits, before any cap."""
 
-    hidden: Float[Array, "prompt 1 scored embed"]
+    hidden: Float[Array, "prompt 1 scored embed"] | None  # None if it was subtracted beforehand
     # A matrix, since a TPU is slow to slice an array whose last axis but one is short.
     logits: Float[Array, "prompt*scored vocab"]
     largest: Float[Array, "prompt 1 scored"]  # of the logits, after any cap
@@ -161,7 +161,7 @@ class Unembedding(nnx.Module):
             start = bias[:, None] if vectors.ndim > 2 else bias
         else:
             multiply, start = partial(one_pass), unedited.logits_of(tokens)
-            x = x - unedited.hidden
+            x = x if unedited.hidden is None else x - unedited.hidden
         if vectors.ndim > 2:  # each prompt has its own tokens
             return start + multiply("bcse,bsve->bcsv", x, vectors)
         logits = multiply("ne,ve->nv", x.reshape(-1, x.shape[-1]), vectors)

@@ -37,11 +37,18 @@ def one_pass(subscripts: str, change: Array, weight: Array) -> Array:
         operands = change.astype(jnp.bfloat16), weight.astype(jnp.bfloat16)
         return _bfloat16_einsum(subscripts, *operands)
 
+    def on_gpu(change: Array, weight: Array) -> Array:
+        # Whatever is added to the product then fuses into the next kernel. Without the barrier it
+        # is first written out at the product's full size, for cuBLAS to add.
+        return jax.lax.optimization_barrier(on_matrix_units(change, weight))
+
     def on_cpu(change: Array, weight: Array) -> Array:
         # The same numbers by way of float32, which is what a CPU is quick at.
         return einsum(subscripts, _rounded(change), _rounded(weight))
 
-    return jax.lax.platform_dependent(change, weight, cpu=on_cpu, default=on_matrix_units)
+    return jax.lax.platform_dependent(
+        change, weight, cpu=on_cpu, tpu=on_matrix_units, default=on_gpu
+    )
 
 
 def computed_once(change: Array) -> Array:
