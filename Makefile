@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-hub lint wheel bench bench-accelerator bench-gpu-compile bench-tpu-compile bench-precision reproduce
+.PHONY: run test test-slow test-hub lint wheel bench bench-accelerator bench-gpu-compile bench-tpu-compile bench-precision bench-search reproduce
 
 run: .venv/.dev
 	$(BIN)/jaxinterp study --out runs/study
@@ -49,6 +49,9 @@ bench-tpu-compile: $(TPU_ENV)/pyvenv.cfg
 
 bench-precision: .venv/.dev
 	$(BIN)/python eval/precision.py $(ARGS)
+
+bench-search: .venv/.dev
+	$(BIN)/python eval/search.py $(ARGS)
 
 reproduce: .venv/.dev
 	$(BIN)/python eval/reproduce.py $(ARGS)

@@ -11,7 +11,7 @@ from pathlib import Path
 def cache_compiled_code() -> Path | None:
     """Keep compiled code on disk, so that later runs of Python need not compile it again.
 
-    Call it once, before the first sweep. It applies to everything that JAX compiles in this process.
+    Call it once, before the first sweep. It applies to all that JAX compiles in this process.
 
     Returns:
         The folder, which is `JAX_COMPILATION_CACHE_DIR` if that is set, and otherwise

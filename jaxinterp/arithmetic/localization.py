@@ -1,7 +1,5 @@
 """Where a task's result is written: the late layers, and their top neurons."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import xarray as xr

@@ -62,7 +62,8 @@ class TrialRun:
             return self._taps(stage, background=self.ops[stage])
 
         field, values, parts = self.trial.field, self.trial.values, []
-        steps = self.kept.reversed(self.entry, seeds, self.base.scored, self.slots, taps_of)
+        scored = self.base.scored_offsets
+        steps = self.kept.reversed(self.entry, seeds, scored, self.slots, taps_of)
         for stage, slopes in steps:
             for op in self.ops[stage]:
                 unedited = self.kept.values[stage][op.site]

@@ -21,8 +21,8 @@ FORMAT_VERSION = 1
 RECORD = "jaxinterp-saved.json"  # the hash of each file, by which a later save knows its own
 SHARD_BYTES = 5 * 10**9  # one shard at a time is laid out on the host
 # Keys of a config that speak of the folder that it came from.
-_STALE = ("_name_or_path", "auto_map", "torch_dtype", "transformers_weights")
-_STALE += ("quantization_config",)  # FP8 weights are saved as they were read, in 16 bits or more
+# FP8 weights are saved as they were read, in 16 bits or more.
+_STALE = ("_name_or_path", "auto_map", "torch_dtype", "transformers_weights", "quantization_config")
 
 
 def save(

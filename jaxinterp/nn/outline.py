@@ -20,7 +20,6 @@ from jaxinterp.nn.block import Block, block_settings, block_shapes
 from jaxinterp.nn.ends import Embedding, FinalNorm
 from jaxinterp.nn.heads import MixerOfHeads
 from jaxinterp.nn.layout import SiteLayout
-from jaxinterp.nn.mlp import MLP
 from jaxinterp.nn.site import Site, sites_in
 from jaxinterp.nn.spec import Shapes, Spec, dictionary_shapes, outer_shapes
 from jaxinterp.nn.wrapped import OUTPUT

@@ -6,7 +6,7 @@ host no longer than making one cell's.
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +62,8 @@ class GroupedCells(Cells):
         own_fields = {"axis": axis, "first": members[:, 0], "units": cells.along(members, axis)}
         reach = {name: getattr(cells, name)[members].min(1) for name in ("entry", "start")}
         flags = {name: getattr(cells, name)[members].any(1) for name in ("live", "measured")}
-        return cls(**vars(cells) | reach | flags | own_fields)
+        fields: dict[str, Any] = vars(cells) | reach | flags | own_fields
+        return cls(**fields)
 
     def __len__(self) -> int:
         return len(self.first)
@@ -90,4 +91,4 @@ def _at_units(mask: Mask, units: Int[np.ndarray, "slot member"], shape: tuple[in
     """Narrow a mask to each slot's units, on the device, since the result can be large."""
     flags = jnp.zeros((len(units), max(shape)), bool)
     flags = flags.at[jnp.arange(len(units))[:, None], units].set(True, mode="drop")
-    return mask & flags.reshape(1, len(units), *shape)
+    return flags.reshape(1, len(units), *shape) & mask

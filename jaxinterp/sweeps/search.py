@@ -68,7 +68,7 @@ class Search:
     def run(self) -> None:
         sizes = np.nan_to_num(abs(self.estimated), nan=np.inf)
         left = np.argsort(-sizes, kind="stable")
-        left = left[self.live.any(1)[left]]
+        left = left[np.asarray(self.live.any(1))[left]]
         can_group = grouping.grouped_axis(self.problems[0].cells) is not None
         batch = FIRST_BATCH * self.count if can_group else len(left)
         while batch and len(left):
