@@ -87,7 +87,7 @@ class Site(nnx.Module):
     @classmethod
     def sparse(cls, name: str, **sizes: int | None) -> Self:
         """Declare a site that reaches only its own token, and is 0 for most of its units."""
-        site = cls.own_token(name, **sizes)
+        site = cls.own_token(name, is_before_mixing=False, **sizes)
         site.is_sparse = True
         return site
 

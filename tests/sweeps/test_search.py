@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+import tiny
 
 import jaxinterp as ji
 from jaxinterp.engine.jobs import Job
@@ -106,3 +107,13 @@ def test_indirect_effect_is_its_formula_of_the_estimated_log_probabilities():
     expected = (np.expm1(theirs) + np.expm1(-ours)) / 2
     result = estimate(ji.metrics.indirect_effect(ANSWERS, OTHERS))
     np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_change_of_routing_is_patched_exactly_or_refused():
+    mixture, prompts = tiny.load("mixtral"), [[5, 9, 2, 7], [3, 8, 1]]
+    edit = ji.add(ji.at("router_logits", layer=1), -1e4)
+    options = {"over": "expert", "metric": ji.metrics.logit_diff([11, 12], [13, 14])}
+    with pytest.raises(ji.InputError, match="which experts are chosen"):
+        ji.attribute(mixture, prompts, edit, **options)
+    result = ji.attribute(mixture, prompts, edit, **options, exact=2)
+    np.testing.assert_allclose(result, ji.sweep(mixture, prompts, edit, **options), atol=1e-4)
