@@ -9,7 +9,7 @@ Any JAX function from logits (prompt, position, vocab) to one number per prompt 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from jaxinterp.interventions.arrays import NamedArray
 __all__ = [
     "Metric",
     "accuracy",
+    "graded",
     "indirect_effect",
     "kl",
     "log_prob",
@@ -38,6 +39,20 @@ class Metric:
     name: str
     answers: tuple[Answers, ...] = ()
     fn: Callable[[NamedArray], Any] | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GradedMetric(Metric):
+    """Made by `graded`, whose arguments it holds."""
+
+    max_tokens: int
+    stop: str | Sequence[str] | None
+    samples: int
+    temperature: float
+    seed: int
+    pick: Literal["first", "last"] | None
+    tolerance: float
+    grader: Callable[[str, Any], Any] | None
 
 
 def logit_diff(answers: Answers, distractors: Answers) -> Metric:
@@ -75,6 +90,37 @@ def loss() -> Metric:
     return Metric("loss")
 
 
+def graded(
+    answers: Any,
+    *,
+    max_tokens: int = 64,
+    stop: str | Sequence[str] | None = None,
+    samples: int = 1,
+    temperature: float = 0.0,
+    seed: int = 0,
+    pick: Literal["first", "last"] | None = None,
+    tolerance: float = 0.0,
+    grader: Callable[[str, Any], Any] | None = None,
+) -> Metric:
+    """The share of the model's replies that are correct, for `ji.sweep` and `ji.measure`.
+
+    The model generates under the edit, and each reply is graded as `ji.eval.evaluate` grades it.
+    The options are that function's. Here an answer is text or a number, and never a token id.
+    """
+    return GradedMetric(
+        "graded",
+        (answers,),
+        max_tokens=max_tokens,
+        stop=stop,
+        samples=samples,
+        temperature=temperature,
+        seed=seed,
+        pick=pick,
+        tolerance=tolerance,
+        grader=grader,
+    )
+
+
 def next_token(fn: Callable[[NamedArray], Any]) -> Metric:
     """Your own function of the last position's logits (prompt, vocab).
 
@@ -90,6 +136,12 @@ MetricLike = Metric | Callable[..., Any]
 
 
 def as_metric(metric: MetricLike) -> Metric:
+    if isinstance(metric, GradedMetric):
+        raise InputError(
+            "ji.metrics.graded grades generated text, which has no gradient and takes many passes. "
+            "It works alone in ji.sweep, ji.measure and the faithfulness of a Circuit. Here use "
+            "log_prob or logit_diff."
+        )
     if isinstance(metric, Metric):
         return metric
     if metric is kl or metric is loss:

@@ -301,3 +301,13 @@ def killed_while_writing(path):
 
 def shard(path, index):
     heads(tiny.load("llama"), store=path, chunk=2, shard=(index, 2))
+
+
+def graded_on_a_mesh():
+    model, edit = ji.load("embedded"), ji.zero(ji.at("z", layer=0))
+    metric = ji.metrics.graded(["46", "69", "3"], max_tokens=4, samples=2, temperature=1.0)
+    results = [
+        ji.sweep(model, ["12+34=", "8+61=", "1+2="], edit, over="head", metric=metric, mesh=mesh)
+        for mesh in (None, MESHES["2x2"])
+    ]
+    assert results[0].equals(results[1])

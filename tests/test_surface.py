@@ -21,8 +21,8 @@ PACKAGE = Path(ji.__file__).parent
 
 # A module imports only from those before it.
 ORDER = """
-errors compile_cache files interventions metrics nn loading storage resolve engine model sweeps
-learn features tasks lens probes circuits plot eval planning checkpoints report arithmetic cli
+errors compile_cache files interventions metrics nn loading storage resolve engine model eval
+sweeps learn features tasks lens probes circuits plot planning checkpoints report arithmetic cli
 __main__ __init__
 """.split()  # noqa: SIM905
 # Their constructors and fields are the package's own business: users get them from functions.

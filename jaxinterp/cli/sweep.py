@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -35,7 +36,14 @@ if TYPE_CHECKING:
     from jaxinterp.planning.tools import StageCost
 
 Metric = Literal[
-    "logit_diff", "indirect_effect", "log_prob", "accuracy", "normalized_logit", "kl", "loss"
+    "logit_diff",
+    "indirect_effect",
+    "log_prob",
+    "accuracy",
+    "normalized_logit",
+    "kl",
+    "loss",
+    "graded",
 ]
 _ANSWER_COLUMNS = {
     "logit_diff": ("answer", "distractor"),
@@ -45,7 +53,21 @@ _ANSWER_COLUMNS = {
     "normalized_logit": ("answer",),
     "kl": (),
     "loss": (),
+    "graded": ("answer",),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradedConfig:
+    """The options of `ji.metrics.graded`."""
+
+    max_tokens: int = 64
+    stop: str | tuple[str, ...] | None = None
+    samples: int = 1
+    temperature: float = 0.0
+    seed: int = 0
+    pick: Literal["first", "last"] | None = None
+    tolerance: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +77,8 @@ class SweepConfig(ModelConfig):
     edit: EditConfig
     over: str | tuple[str, ...]
     metric: Metric = "logit_diff"
+    # A config's repr identifies stored attributions, which never have this.
+    graded: GradedConfig | None = field(default=None, repr=False)
     method: Literal["exact", "attribution"] = "exact"
     exact: NonNegativeInt = 0
     rule: Literal["gradient", "relevance"] = "gradient"
@@ -68,6 +92,8 @@ class SweepConfig(ModelConfig):
             raise InputError('`over` is empty. Name the axes to sweep, such as ["layer", "head"].')
         for axis in self.axes:
             check_axis(axis)  # Only typing mistakes. The run's plan checks against the model.
+        if self.graded is not None and self.metric != "graded":
+            raise InputError('The table `graded` holds the options of metric = "graded". Set that.')
         if self.exact and self.method != "attribution":
             raise InputError('`exact` counts the cells to find, and needs method = "attribution".')
         if self.rule != "gradient" and self.method != "attribution":
@@ -92,6 +118,9 @@ def _read(config: SweepConfig) -> Callable[[Model], dict[str, Any]]:
     if is_chat and config.bos is not None:
         raise InputError("A chat template decides on BOS itself. Leave `bos` out of the config.")
 
+    options = {} if config.graded is None else asdict(config.graded)
+    make_metric = partial(getattr(ji.metrics, config.metric), **options)
+
     def prompts(model: Model | None, column: str, positions: Any, spans: Any) -> Prompts:
         if is_chat:
             return ji.Prompts.chat(model, file.columns[column], positions, spans=spans)
@@ -105,7 +134,7 @@ def _read(config: SweepConfig) -> Callable[[Model], dict[str, Any]]:
             "prompts": prompts(model, "prompt", file.positions, file.spans),
             "edit": config.edit.build(source, config.bos),
             "over": config.axes,
-            "metric": getattr(ji.metrics, config.metric)(*(file.columns[name] for name in answers)),
+            "metric": make_metric(*(file.columns[name] for name in answers)),
             "background": [edit.build(source, config.bos) for edit in config.background],
         }
 

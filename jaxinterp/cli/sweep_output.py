@@ -11,6 +11,7 @@ from jaxinterp.cli.common import say, say_table
 from jaxinterp.errors import InputError
 from jaxinterp.files.output import replacing_files, replacing_folder, write_csv, write_figure
 from jaxinterp.plot import heatmap
+from jaxinterp.sweeps.graded import UNGRADED
 
 _ATTRIBUTION = {"format": "jaxinterp-attribution", "format_version": 1}
 
@@ -48,6 +49,9 @@ def cell_table(result: xr.DataArray) -> pd.DataFrame:
         "standard_error": spread / np.sqrt(count - 1) if count > 1 else spread * np.nan,
         "nan_prompts": values.isnull().sum("prompt"),
     }
+    columns |= {
+        f"n_{name}": result[name].sum("prompt") for name in UNGRADED if name in result.coords
+    }
     axes = [dim for dim in result.dims if dim != "prompt"]
     table = xr.Dataset(columns).to_dataframe(axes)
     return table[[*columns, *["exact"] * ("exact" in table)]].reset_index()
@@ -66,6 +70,11 @@ def present(result: xr.DataArray, out: Path, *, title: str, top: int) -> None:
     table = cell_table(result)
     with replacing_files(out) as scratch:
         write_csv(table, scratch / "sweep.csv")
+        if "replies" in result.coords:
+            replies = result.to_dataframe()[["replies", "statuses"]].explode(
+                ["replies", "statuses"]
+            )
+            write_csv(replies.dropna().reset_index(), scratch / "replies.csv")
         write_figure(heatmap(result, title=title), scratch / "sweep.png")
 
     axes = [str(dim) for dim in result.dims if dim != "prompt"]

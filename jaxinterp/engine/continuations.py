@@ -2,14 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxinterp.engine import generation, recording
-from jaxinterp.engine.binding import bind_all, no_values_for_following
+from jaxinterp.engine.binding import BoundEdit, BoundEdits, bind_all, no_values_for_following
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.arrays import NamedArray
 from jaxinterp.interventions.edits import Edit
@@ -20,7 +20,9 @@ from jaxinterp.nn.network import Network
 from jaxinterp.resolve.finished import Finished
 from jaxinterp.resolve.regions import Region
 
-_USERS_CALL = 4  # the stack level of a warning from a function that `continue_prompts` calls
+_USERS_CALL = 6  # the stack level of a warning from `_cutoff`
+
+IsFinished = Callable[[int, list[int]], bool]  # of a prompt's index and its tokens so far
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class GenerationOptions:
     stop: str | Sequence[str] | None = None
     top_k: int | None = None
     top_p: float | None = None
+    sample: int = 0  # which of several samples to draw
 
     def __post_init__(self) -> None:
         whole, real = int | np.integer, int | float | np.number
@@ -53,6 +56,21 @@ class GenerationOptions:
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
 
+    def check_samples(self, samples: int) -> None:
+        if not isinstance(samples, int | np.integer) or isinstance(samples, bool) or samples < 1:
+            raise InputError(f"samples={samples!r} must be a whole number, 1 or more.")
+        if samples > 1 and not self.temperature:
+            raise InputError(
+                f"At temperature=0 all {samples} samples would be the same. Give a temperature "
+                "such as 1.0, or leave out samples=."
+            )
+
+    def decoding(self, network: Network, finished: IsFinished) -> generation.Decoding:
+        cutoff, temperature = _cutoff(self, network.spec.vocab), float(self.temperature)
+        return generation.Decoding(
+            self.max_tokens, temperature, int(self.seed), finished, cutoff, self.sample
+        )
+
 
 class Continuation(NamedTuple):
     output: str | list[int]
@@ -60,58 +78,95 @@ class Continuation(NamedTuple):
     finite: bool  # False if it broke off at logits that were NaN or infinite
 
 
+@dataclass(frozen=True)
+class Endings:
+    """Knows where the text that follows each prompt of a batch ends."""
+
+    codec: Codec
+    batch: Batch
+    end_ids: Collection[int]
+    stops: list[str]
+
+    def is_end(self, token: int) -> bool:
+        eos = getattr(self.codec.tokenizer, "eos_token_id", None)
+        return token in self.end_ids or token in (eos, generation.NO_TOKEN)
+
+    def finished(self, row: int, tokens: list[int]) -> bool:
+        if self.is_end(tokens[-1]):
+            return True
+        text = self.codec.continuation_text(self.batch.ids(row), tokens) if self.stops else ""
+        return any(string in text for string in self.stops)
+
+    def ids(self, row: int, tokens: list[int]) -> list[int]:
+        return self.codec.ids_before_stop(self.batch.ids(row), self._kept(tokens), self.stops)
+
+    def reply(self, row: int, tokens: list[int]) -> tuple[str, bool, bool]:
+        """Give the fields of a `Continuation`, as text."""
+        text = self.codec.before_stop(self.batch.ids(row), self._kept(tokens), self.stops)
+        return text, *self.why(row, tokens)
+
+    def why(self, row: int, tokens: list[int]) -> tuple[bool, bool]:
+        """Say whether the text was cut off, and whether its logits were finite."""
+        return not self.finished(row, tokens), tokens[-1] != generation.NO_TOKEN
+
+    def _kept(self, tokens: list[int]) -> list[int]:
+        return tokens[:-1] if self.is_end(tokens[-1]) else tokens
+
+
+def new_tokens(
+    network: Network,
+    endings: Endings,
+    edits: Sequence[Edit],
+    options: GenerationOptions,
+    finished: IsFinished,
+    *,
+    runs_last_token: bool = False,
+) -> tuple[BoundEdits, list[list[int]]]:
+    """Bind the edits to the prompts and the tokens to come, and generate those tokens."""
+    codec, batch, following = endings.codec, endings.batch, options.max_tokens - 1 + runs_last_token
+    codec.check_context(int(batch.lengths.argmax()), batch.width, following)
+    extended = batch.followed_by(np.zeros((len(batch), following), np.int32))
+    bound = bind_all(network, codec, extended, edits)
+    require_values_for_replies(bound.edits)
+    extended, how = (
+        extended.cut(batch.width + options.max_tokens - 1),
+        options.decoding(network, finished),
+    )
+    return bound, generation.generate(network, extended, bound, how)
+
+
+def require_values_for_replies(edits: Sequence[BoundEdit]) -> None:
+    """No source or reference prompt is followed by tokens that are yet to be chosen."""
+    for each in edits:
+        if each.other is not None and any(map(each.reaches_following, each.sites)):
+            raise no_values_for_following(each.edit)
+
+
 def continue_prompts(
     network: Network,
-    codec: Codec,
-    end_ids: Collection[int],
+    endings: Endings,
     prompts: Prompts,
     edits: Sequence[Edit],
     options: GenerationOptions,
     record: Selection | None = None,
 ) -> tuple[list[Continuation], dict[str, NamedArray]]:
     """Generate after each prompt, and read the selection `record` in the finished texts."""
-    batch, stops, max_tokens = codec.batch(prompts), options.stops, options.max_tokens
+    batch = endings.batch
     if record is not None and network.spec.wrapped is not None:
         network.spec.wrapped.require_causal("a recording of the finished texts")
-    # The last token is only ever run to be recorded.
-    following = max_tokens - 1 if record is None else max_tokens
-    codec.check_context(int(batch.lengths.argmax()), batch.width, following)
-    extended = batch.followed_by(np.zeros((len(batch), following), np.int32))
-    bound = bind_all(network, codec, extended, edits)
-    for each in bound.edits:
-        # No source or reference prompt is followed by tokens that are yet to be chosen.
-        if each.other is not None and any(map(each.reaches_following, each.sites)):
-            raise no_values_for_following(each.edit)
-    stages = {} if record is None else _stages_to_record(network, batch, record, max_tokens)
-    ends = {*end_ids, getattr(codec.tokenizer, "eos_token_id", None), generation.NO_TOKEN}
-
-    def finished(row: int, tokens: list[int]) -> bool:
-        if tokens[-1] in ends:
-            return True
-        text = codec.continuation_text(batch.ids(row), tokens) if stops else ""
-        return any(string in text for string in stops)
-
-    cutoff = _cutoff(options, network.spec.vocab)
-    how = generation.Decoding(
-        max_tokens, float(options.temperature), int(options.seed), finished, cutoff
+    stages = {} if record is None else _stages_to_record(network, batch, record, options.max_tokens)
+    bound, generated = new_tokens(
+        network, endings, edits, options, endings.finished, runs_last_token=record is not None
     )
-    new_tokens = generation.generate(
-        network, extended.cut(batch.width + max_tokens - 1), bound, how
-    )
-    kept = [tokens[:-1] if tokens[-1] in ends else tokens for tokens in new_tokens]
-    cut = codec.before_stop if isinstance(prompts.items[0], str) else codec.ids_before_stop
     continuations = [
-        Continuation(
-            cut(batch.ids(row), kept[row], stops),
-            cut_off=not finished(row, new_tokens[row]),
-            finite=new_tokens[row][-1] != generation.NO_TOKEN,
-        )
-        for row in range(len(batch))
+        Continuation(*endings.reply(row, tokens))
+        if isinstance(prompts.items[0], str)
+        else Continuation(endings.ids(row, tokens), *endings.why(row, tokens))
+        for row, tokens in enumerate(generated)
     ]
     if record is None:
         return continuations, {}
-    replies = [codec.ids_before_stop(batch.ids(row), ids, stops) for row, ids in enumerate(kept)]
-    texts = Finished.after(batch, replies)
+    texts = Finished.after(batch, [endings.ids(row, ids) for row, ids in enumerate(generated)])
     region = Region(record, network.spec, texts)
     region.stages = stages  # even if every reply is empty, so that nothing is selected
     return continuations, recording.record(network, texts.as_run(), bound, region, average=False)

@@ -67,6 +67,7 @@ class Pass:
     start: int
     past: Past
     coarse: bool = True  # whether fewer compilations are worth some filler
+    entry: tuple[int, jax.Array] | None = None  # a later stage to start at, and its input
 
     @classmethod
     def of(
@@ -111,7 +112,8 @@ class Pass:
         Values are [prompt, slot, ...], so column c is at `c - start`.
         """
         slots = self.slots
-        view, x = slots.view(self.batch), jax.device_put(self.batch.tokens[:, slots.columns])
+        view = slots.view(self.batch)
+        first, x = self.entry or (-1, jax.device_put(self.batch.tokens[:, slots.columns]))
 
         def context_of(stage: int) -> Context:
             ops = () if self.edits is None else self.edits.ops(stage, slots)
@@ -119,7 +121,7 @@ class Pass:
             return Context(view, Taps(ops=ops, record=wanted), self.past.layers.get(stage))
 
         if self.network.spec.wrapped is None:
-            steps = forward(compiled(self.network, -1, max(record)), x, context_of)
+            steps = forward(compiled(self.network, first, max(record)), x, context_of)
         else:
             steps = whole_passes.forward(self.network, self.batch, context_of)
         for stage, output, context in steps:

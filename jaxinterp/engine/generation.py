@@ -1,6 +1,6 @@
 """Generate tokens under edits: read the prompts once, then add one token at a time to a cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxinterp.engine import costs
+from jaxinterp.engine import costs, devices
 from jaxinterp.engine.buckets import power_of_two
-from jaxinterp.engine.forward import Edits, Pass, Past
-from jaxinterp.engine.jobs import Chunk, MemoryNeed, open_job
+from jaxinterp.engine.forward import Edits, Pass, Past, take_rows
+from jaxinterp.engine.jobs import Chunk, MemoryNeed, Report, open_job
 from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.step import Taps, compiled, recorded
 from jaxinterp.interventions.prompts import Batch
@@ -21,13 +21,14 @@ from jaxinterp.nn.context import PAST_POINT, Context, LayerPast, Stream
 from jaxinterp.nn.ends import Unembedding
 from jaxinterp.nn.network import Network, Packed
 from jaxinterp.nn.outline import outline
-from jaxinterp.nn.sharding import replicate
+from jaxinterp.nn.sharding import axis_size, replicate
 from jaxinterp.nn.sublayer import Mixer
 from jaxinterp.nn.transformer import forward
 from jaxinterp.nn.wrapped import OUTPUT
 
 Cache = dict[int, LayerPast]
 NO_TOKEN = -1  # stands where the logits were not finite, and must end its text
+WORTH_SHRINKING = 4  # times `Device.spare_flops`, since a smaller batch compiles every stage again
 
 
 class Cutoff(NamedTuple):
@@ -44,12 +45,13 @@ class Decoding:
     seed: int
     finished: Callable[[int, list[int]], bool]  # of a prompt's index and its tokens so far
     cutoff: Cutoff | None = None
+    sample: int = 0  # which of several samples this is. Each has random draws of its own.
 
 
 class _Sampling(NamedTuple):
     temperature: float
     seed: int
-    rows: Int[ArrayLike, " prompt"]
+    draws: Int[ArrayLike, " prompt"]  # the number of each prompt's stream of random numbers
     earlier: int  # how many tokens came before this one
     cutoff: Cutoff | None
 
@@ -58,9 +60,9 @@ def generate(network: Network, batch: Batch, edits: Edits, how: Decoding) -> lis
     """Generate the token ids after each prompt. `batch` has empty columns for all but one."""
 
     def work(chunk: Chunk) -> list[list[int]]:
-        decoder_type = _Decoder if network.spec.wrapped is None else _Rerunner
-        decoder = decoder_type(network, batch.take(chunk.rows), edits.take(chunk.rows))
-        return _generate(decoder, chunk, how)
+        decoder = start(network, batch.take(chunk.rows), edits.take(chunk.rows))
+        draws = how.sample * len(batch) + chunk.rows
+        return decode(decoder, chunk.real_rows, draws, how, chunk.report)
 
     results: list[list[int]] = [[] for _ in range(len(batch))]
     needs = partial(need, network, new_tokens=how.max_tokens, edits=edits, cutoff=how.cutoff)
@@ -96,18 +98,20 @@ def _capacity(keys: int) -> int:
 class _Decoder:
     """Reads some prompts, and then takes one more token of each at a time."""
 
-    def __init__(self, network: Network, batch: Batch, edits: Edits) -> None:
+    def __init__(self, network: Network, batch: Batch, edits: Edits, reading: Pass | None) -> None:
         self.network, self.batch, self.edits = network, batch, edits
         layers, last = network.spec.layers, batch.width - 1
-        reading = Pass.of(network, batch.cut(batch.width), edits, last, layers)
-        first = reading.key_columns.start
+        reading = reading or Pass.of(network, batch.cut(batch.width), edits, last, layers)
+        first, count = reading.key_columns.start, batch.width - reading.key_columns.start
         self.keys = range(first, first + _capacity(batch.columns - first))
-        self.cache: Cache = {}
         self.mixers = tuple(block.mixer for block in outline(network.spec).blocks)
+        self.cache: Cache = {
+            stage: _started(self.mixers[stage], reading.past.layers[stage], count, len(self.keys))
+            for stage in range(reading.entry[0] if reading.entry else 0)
+        }
         record = {**dict.fromkeys(range(layers), (PAST_POINT,)), layers: ("final_norm",)}
         for stage, _, value in reading.run(record):
             if stage < layers:
-                count = batch.width - first
                 self.cache[stage] = _started(self.mixers[stage], value, count, len(self.keys))
             else:
                 self.hidden = _slot(value, last - reading.start)
@@ -127,6 +131,19 @@ class _Decoder:
         self.hidden = steps[-1][1]
         self.cache = _extended(self.mixers, self.cache, new, column - self.keys.start)
 
+    def drop_finished(self, running: Sequence[int], tokens_left: int) -> np.ndarray | None:
+        """Shrink the batch if that is worth compiling anew, and list the rows that stay."""
+        devices_used = axis_size(self.network.mesh, "data")
+        size = devices_used * power_of_two(-(-len(running) // devices_used))
+        spared = (len(self.batch) - size) * costs.pass_flops(self.network, tokens_left)
+        is_worth_it = spared > WORTH_SHRINKING * devices.current().spare_flops
+        if 2 * size > len(self.batch) or not is_worth_it or self.edits.needs_full_batch:
+            return None
+        rows = np.pad(running, (0, size - len(running)), "edge")
+        self.batch, self.edits = self.batch.take(rows), self.edits.take(rows)
+        self.cache = {stage: take_rows(past, rows) for stage, past in self.cache.items()}
+        return rows
+
 
 class _Rerunner:
     """A `_Decoder` for a wrapped module, which has no cache: each token takes a whole pass."""
@@ -143,21 +160,44 @@ class _Rerunner:
         self.hidden = logits[:, -1:]
 
 
-def _generate(decoder: _Decoder | _Rerunner, chunk: Chunk, how: Decoding) -> list[list[int]]:
+Decoder = _Decoder | _Rerunner
+
+
+def start(network: Network, batch: Batch, edits: Edits, reading: Pass | None = None) -> Decoder:
+    """Read the prompts. A `reading` that resumes another run spares the work before its entry."""
+    if network.spec.wrapped is not None:
+        return _Rerunner(network, batch, edits)
+    return _Decoder(network, batch, edits, reading)
+
+
+def decode(
+    decoder: Decoder,
+    prompts: Int[np.ndarray, " real"],
+    draws: Int[np.ndarray, " row"],
+    how: Decoding,
+    report: Report = lambda _: None,
+) -> list[list[int]]:
+    """Generate for the first rows, which `how.finished` knows as `prompts`. The rest is padding."""
     unembedding = decoder.network.unembedding
-    results: list[list[int]] = [[] for _ in chunk.real_rows]
-    running = list(range(chunk.real))
+    results: list[list[int]] = [[] for _ in prompts]
+    running = {row: row for row in range(len(prompts))}  # each one's place in the decoder's batch
     for count in range(how.max_tokens):
-        sampling = _Sampling(how.temperature, how.seed, chunk.rows, count, how.cutoff)
+        sampling = _Sampling(how.temperature, how.seed, draws, count, how.cutoff)
         choice = _choose(unembedding, decoder.hidden, sampling if how.temperature else None)
         chosen, finite = jax.device_get(choice)
-        for i in running:
-            results[i].append(int(chosen[i]) if finite[i] else NO_TOKEN)
-        running = [i for i in running if not how.finished(int(chunk.rows[i]), results[i])]
-        if not running or count == how.max_tokens - 1:
+        for row, place in list(running.items()):
+            results[row].append(int(chosen[place]) if finite[place] else NO_TOKEN)
+            if how.finished(int(prompts[row]), results[row]):
+                del running[row]
+        if not running or not (tokens_left := how.max_tokens - 1 - count):
             break
+        if isinstance(decoder, _Decoder):
+            kept = decoder.drop_finished(list(running.values()), tokens_left)
+            if kept is not None:
+                chosen, draws = chosen[kept], draws[kept]
+                running = {row: place for place, row in enumerate(running)}
         decoder.advance(chosen, decoder.batch.width + count)
-        chunk.report((count + 1) / how.max_tokens)
+        report((count + 1) / how.max_tokens)
     return results
 
 
@@ -171,14 +211,14 @@ def _choose(
     if sampling is not None:
 
         def noise(row: Array) -> Array:
-            # Keyed by the prompt's index, so that how prompts are chunked does not matter.
+            # Keyed by the prompt and sample, so that how prompts are chunked does not matter.
             key = jax.random.fold_in(jax.random.key(sampling.seed), row)
             return jax.random.gumbel(jax.random.fold_in(key, sampling.earlier), logits.shape[1:])
 
         if sampling.cutoff is not None:
             least = _least_kept(logits, sampling.temperature, sampling.cutoff)
             logits = jnp.where(logits < least, -jnp.inf, logits)
-        logits = logits + sampling.temperature * jax.vmap(noise)(jnp.asarray(sampling.rows))
+        logits = logits + sampling.temperature * jax.vmap(noise)(jnp.asarray(sampling.draws))
     chosen = logits.argmax(-1).astype(jnp.int32)
     return replicate(unembedding.mesh, chosen), replicate(unembedding.mesh, finite)
 

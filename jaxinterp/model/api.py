@@ -15,13 +15,18 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxinterp.engine import recording
 from jaxinterp.engine.binding import BoundEdits, bind_all
-from jaxinterp.engine.continuations import Continuation, GenerationOptions, continue_prompts
+from jaxinterp.engine.continuations import (
+    Continuation,
+    Endings,
+    GenerationOptions,
+    continue_prompts,
+)
 from jaxinterp.engine.derivatives import site_gradients
 from jaxinterp.errors import InputError
 from jaxinterp.interventions import sites
 from jaxinterp.interventions.arrays import NamedArray
 from jaxinterp.interventions.edits import Edit, NestedEdits, as_edits
-from jaxinterp.interventions.prompts import Batch, PromptsLike, as_prompts
+from jaxinterp.interventions.prompts import Prompts, Batch, PromptsLike, as_prompts
 from jaxinterp.interventions.selections import Selection, as_selection
 from jaxinterp.loading import saving
 from jaxinterp.loading.chat import chat_texts
@@ -187,13 +192,14 @@ class Model(nnx.Module):
         if labelled and record is None:
             raise InputError("labelled=True labels a recording. Say what to record, with record=.")
         where = None if record is None else as_selection(record)
+        prompts = as_prompts(prompts, bos)
+        options = GenerationOptions(max_tokens, temperature, seed, stop, top_k, top_p)
         results, values = continue_prompts(
             self.network,
-            codec(self),
-            self._end_ids,
-            as_prompts(prompts, bos),
+            endings_of(self, prompts, options),
+            prompts,
             as_edits(edits),
-            GenerationOptions(max_tokens, temperature, seed, stop, top_k, top_p),
+            options,
             where,
         )
         if broken := [row for row, continuation in enumerate(results) if not continuation.finite]:
@@ -339,5 +345,10 @@ def continuations(
     model: Model, prompts: PromptsLike, edits: NestedEdits, options: GenerationOptions
 ) -> list[Continuation]:
     """`Model.generate`, with why each output ended."""
-    given = as_prompts(prompts), as_edits(edits)
-    return continue_prompts(model.network, codec(model), model._end_ids, *given, options)[0]
+    prompts = as_prompts(prompts)
+    endings = endings_of(model, prompts, options)
+    return continue_prompts(model.network, endings, prompts, as_edits(edits), options)[0]
+
+
+def endings_of(model: Model, prompts: Prompts, options: GenerationOptions) -> Endings:
+    return Endings(codec(model), codec(model).batch(prompts), model._end_ids, options.stops)

@@ -17,9 +17,10 @@ from jaxinterp.engine import costs, generation, recording
 from jaxinterp.engine.binding import bind_all
 from jaxinterp.engine.jobs import Job, MemoryNeed
 from jaxinterp.interventions.edits import Edit
-from jaxinterp.interventions.prompts import PromptsLike
+from jaxinterp.interventions.prompts import PromptsLike, as_prompts
 from jaxinterp.interventions.selections import Selection
 from jaxinterp.loading.networks import THREADS
+from jaxinterp.metrics import GradedMetric
 from jaxinterp.model.api import Edits, Model, codec
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.outline import outline
@@ -27,9 +28,10 @@ from jaxinterp.nn.products import wide
 from jaxinterp.nn.sharding import axis_size
 from jaxinterp.probes.api import layers_at_once
 from jaxinterp.resolve.regions import Region
-from jaxinterp.sweeps import gradients, grouping, search
+from jaxinterp.sweeps import generating, gradients, grouping, search
 from jaxinterp.sweeps.api import Over
 from jaxinterp.sweeps.exact import ExactRunner
+from jaxinterp.sweeps.graded import graded_problems
 from jaxinterp.sweeps.plan import Planner
 from jaxinterp.sweeps.problem import Problem, make_problem
 from jaxinterp.sweeps.savings import flops
@@ -93,6 +95,10 @@ def sweep(
     background: Edits = (),
     memory: Memory = None,
 ) -> StageCost:
+    if isinstance(metric, GradedMetric):
+        prompts = as_prompts(prompts)
+        grading, _, (problem,) = graded_problems(model, prompts, edit, over, metric, background)
+        return _graded(problem, grading, memory)
     return _exact(make_problem(model, prompts, edit, over, metric, background), memory)
 
 
@@ -195,6 +201,18 @@ def token_flops(network: Network) -> float:
 
 def _job(network: Network, memory: Memory) -> Job:
     return Job(costs.budget(network, memory), axis_size(network.mesh, "data"))
+
+
+def _graded(problem: Problem, grading: generating.Grading, memory: Memory) -> StageCost:
+    """As if no reply ended before `max_tokens`, and every cell read its prompts whole."""
+    network, lengths = problem.network, problem.scorer.batch.lengths
+    cost = chunked(network, lengths, partial(generating.need, problem, grading), memory)
+    per_token = token_flops(network) + 2 * network.spec.width * network.spec.vocab
+    flops = cost.flops + per_token * grading.options.max_tokens * len(lengths)
+    replies = (int(problem.cells.live.any(1).sum()) + 1) * grading.samples
+    rows = generating.most_rows() * generating.row_need(problem, grading, int(lengths.max())).total
+    n_bytes = min(cost.activation_bytes + rows, costs.budget(network, memory))
+    return replace(cost, flops=flops * replies, activation_bytes=n_bytes, cells=len(problem.cells))
 
 
 def _exact(problem: Problem, memory: Memory) -> StageCost:

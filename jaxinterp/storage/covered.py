@@ -70,6 +70,10 @@ CLASSES = (
     Coverage("Intersection", "parts"),
     Coverage("Complement", "part"),
     Coverage("Metric", "name answers fn"),
+    Coverage(
+        "GradedMetric",
+        "name answers fn max_tokens stop samples temperature seed pick tolerance grader",
+    ),
     Coverage("Prompts", "items bos positions", {"spans": {}}, ignored="_index _templated"),
     Coverage("Batch", "tokens positions branch width names bos", {"spans": {}}, ignored="labels"),
     Coverage("Finished", "tokens positions branch width names bos spans prompts", ignored="labels"),

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -13,16 +13,17 @@ import xarray as xr
 
 from jaxinterp.engine.jobs import open_job
 from jaxinterp.errors import InputError
-from jaxinterp.interventions.prompts import PromptsLike
+from jaxinterp.interventions.prompts import PromptsLike, as_prompts
 from jaxinterp.interventions.selections import Selection
-from jaxinterp.metrics import MetricLike
+from jaxinterp.metrics import GradedMetric, MetricLike
 from jaxinterp.model.api import Edits, Model
 from jaxinterp.nn.network import Network
 from jaxinterp.storage.folders import check_shard
 from jaxinterp.storage.store import Progress
 from jaxinterp.sweeps import summary
 from jaxinterp.sweeps.exact import ExactRunner
-from jaxinterp.sweeps.ledger import Ledger, open_ledger, pooled
+from jaxinterp.sweeps.graded import graded_problems, sweep_graded
+from jaxinterp.sweeps.ledger import Ledger, SweepOptions, cells_to_check, open_ledger, pooled
 from jaxinterp.sweeps.manifest import manifest
 from jaxinterp.sweeps.problem import (
     EditAxis,
@@ -40,8 +41,6 @@ from jaxinterp.sweeps.whole import WholePassRunner
 
 Axis = str | Mapping[str, Mapping[Any, Selection]]
 Over = Axis | Sequence[Axis]
-
-CHECKED_CELLS = 8  # of each edit, when a store is opened
 
 
 def sweep(
@@ -86,25 +85,18 @@ def sweep(
     """
     check_chunk(chunk)
     check_shard(shard, store)
+    options = SweepOptions(store, shard, memory, chunk, progress, per_prompt)
+    if isinstance(metric, GradedMetric):
+        prompts = as_prompts(prompts, bos)
+        return sweep_graded(
+            *graded_problems(model, prompts, edit, over, metric, background, mesh), options
+        )
     axis, problems = make_problems(
         model, prompts, edit, over, metric, background, bos, mesh, per_prompt=per_prompt
     )
-    options = SweepOptions(store, shard, memory, chunk, progress, per_prompt)
     method = "sweep" if per_prompt else "sweep with per_prompt=False"
     runners = list(map(exact_runner, problems))
     return run_sweep(axis, runners, lambda: manifest(problems, method), options, {})
-
-
-@dataclass(frozen=True)
-class SweepOptions:
-    """The arguments of `sweep` that do not change what is computed."""
-
-    store: str | PathLike[str] | None = None
-    shard: tuple[int, int] | None = None
-    memory: int | str | None = None
-    chunk: int | None = None
-    progress: bool | None = None
-    per_prompt: bool = True
 
 
 def run_sweep(
@@ -131,7 +123,7 @@ def run_sweep(
                 runner.problem = replace(runner.problem, network=network)
                 fill(
                     runner,
-                    _cells_to_check(runner.problem, old.progress),
+                    cells_to_check(runner.problem.cells, old.progress),
                     new,
                     job,
                     options.chunk,
@@ -160,23 +152,6 @@ def run_sweep(
         counted = problem.cells.measured.any(1) & results.done.reshape(result.size, -1).all(1)
         report_not_finite(result.values.ravel(), np.asarray(counted), problem.scorer.name)
     return result.assign_attrs(attrs, complete=bool(results.done.all()))
-
-
-def _cells_to_check(problem: Problem, stored: Progress) -> np.ndarray:
-    """Choose stored cells of large and small effect in turn, spread over every axis."""
-    cells = problem.cells
-    with np.errstate(invalid="ignore"):
-        effects = np.abs(stored.values - stored.baseline).reshape(len(cells), -1)
-    order = np.argsort(np.fmax.reduce(effects, 1), kind="stable")
-    is_computed = np.asarray(stored.done.reshape(len(cells), -1).any(1) & cells.live.any(1))
-    order = order[is_computed[order]]
-    labels = np.indices(cells.shape).reshape(-1, len(cells))[:, order]
-    repeats = np.zeros(len(order))  # how many labels each cell shares with the chosen cells
-    for turn in range(min(CHECKED_CELLS, len(order))):
-        chosen = np.flatnonzero(repeats == repeats.min())[0 if turn % 2 else -1]
-        repeats += (labels == labels[:, [chosen]]).sum(0)
-        repeats[chosen] = np.inf
-    return np.sort(order[np.isinf(repeats)])
 
 
 def exact_runner(problem: Problem) -> TileRunner:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,6 +19,21 @@ from jaxinterp.nn.network import Network
 from jaxinterp.storage.nested import nested_store
 from jaxinterp.storage.recheck import Arrays, require_unchanged, with_nudged_copies
 from jaxinterp.storage.store import Progress, Store
+from jaxinterp.sweeps.cells import Cells
+
+CHECKED_CELLS = 8  # of each edit, when a store is opened
+
+
+@dataclass(frozen=True)
+class SweepOptions:
+    """The arguments of `sweep` that do not change what is computed."""
+
+    store: str | PathLike[str] | None = None
+    shard: tuple[int, int] | None = None
+    memory: int | str | None = None
+    chunk: int | None = None
+    progress: bool | None = None
+    per_prompt: bool = True
 
 
 @dataclass(frozen=True)
@@ -58,6 +74,10 @@ class Ledger:
     @property
     def rows(self) -> np.ndarray:
         return self.first + np.arange(len(self.progress.baseline))
+
+    @property
+    def folder(self) -> Path | None:
+        return self._store.path if isinstance(self._store, Store) else None
 
     def done(self, cells: np.ndarray, rows: np.ndarray) -> Bool[np.ndarray, " cell"]:
         return self.progress.done[np.ix_(cells, rows - self.first)].all(1)
@@ -183,6 +203,22 @@ def open_ledger(
         if progress.baseline_done.any():
             _check(path, progress, map(computed, with_nudged_copies(network, network.dtype_name)))
         yield Ledger(progress, store)
+
+
+def cells_to_check(cells: Cells, stored: Progress) -> np.ndarray:
+    """Choose stored cells of large and small effect in turn, spread over every axis."""
+    with np.errstate(invalid="ignore"):
+        effects = np.abs(stored.values - stored.baseline).reshape(len(cells), -1)
+    order = np.argsort(np.fmax.reduce(effects, 1), kind="stable")
+    is_computed = np.asarray(stored.done.reshape(len(cells), -1).any(1) & cells.live.any(1))
+    order = order[is_computed[order]]
+    labels = np.indices(cells.shape).reshape(-1, len(cells))[:, order]
+    repeats = np.zeros(len(order))  # how many labels each cell shares with the chosen cells
+    for turn in range(min(CHECKED_CELLS, len(order))):
+        chosen = np.flatnonzero(repeats == repeats.min())[0 if turn % 2 else -1]
+        repeats += (labels == labels[:, [chosen]]).sum(0)
+        repeats[chosen] = np.inf
+    return np.sort(order[np.isinf(repeats)])
 
 
 def _check(path: str | PathLike[str], stored: Progress, runs: Iterator[Progress]) -> None:

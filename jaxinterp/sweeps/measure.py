@@ -11,11 +11,12 @@ from jaxinterp.engine.readout import Hidden
 from jaxinterp.engine.scoring import metric_on_host
 from jaxinterp.engine.steady import steady_shapes
 from jaxinterp.errors import InputError
-from jaxinterp.interventions.prompts import PromptsLike
-from jaxinterp.metrics import MetricLike
+from jaxinterp.interventions.prompts import PromptsLike, as_prompts
+from jaxinterp.metrics import GradedMetric, MetricLike
 from jaxinterp.model.api import Edits, Model, codec
 from jaxinterp.nn.products import wide
 from jaxinterp.nn.sharding import replicate, to_host
+from jaxinterp.sweeps.graded import measure_graded
 from jaxinterp.sweeps.problem import report_not_finite
 
 
@@ -23,6 +24,8 @@ def measure(
     model: Model, prompts: PromptsLike, *edits: Edits, metric: MetricLike, bos: bool | None = None
 ) -> xr.DataArray:
     """The metric for each prompt, after the edits in order. `kl` compares with no edit at all."""
+    if isinstance(metric, GradedMetric):
+        return measure_graded(model, as_prompts(prompts, bos), edits, metric)
     coder, network = codec(model), model.network
     measurement = Measurement.of(network, coder, prompts, edits, metric, bos)
     scorer, need = measurement.scorer, measurement.need

@@ -110,7 +110,7 @@ def make_problems(
     prompts: Any,
     edit: Swept,
     over: Any,
-    metric: MetricLike,
+    metric: MetricLike | Scorer,
     background: NestedEdits = (),
     bos: bool | None = None,
     mesh: Mapping[str, int] | None = None,
@@ -121,7 +121,10 @@ def make_problems(
     coder, network = codec(model), on_mesh(model.network, mesh)
     axis, edits = _edit_axis(edit)
     prompts = as_prompts(prompts, bos)
-    scorer = bind_metric(network, coder, prompts, coder.batch(prompts), as_metric(metric))
+    if isinstance(metric, Scorer):
+        scorer = metric
+    else:
+        scorer = bind_metric(network, coder, prompts, coder.batch(prompts), as_metric(metric))
     selected = [select(network, scorer.batch, each) for each in edits]
     listed = [list_cells(each, over, may_be_one=bool(axis)) for each in selected]
     _require_same_cells(axis, listed)
