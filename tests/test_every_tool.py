@@ -42,6 +42,7 @@ def failing_above(prompts, error):
     return check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", scale_jobs.TOOLS)
 def test_one_device_that_runs_out_of_memory_agrees_with_eight_that_share_the_work(
     tool, out_of_memory, on_eight_devices
@@ -57,6 +58,7 @@ def test_one_device_that_runs_out_of_memory_agrees_with_eight_that_share_the_wor
     assert shared_flops / flops <= 0.25  # an even share is 13 of 100
 
 
+@pytest.mark.slow
 def test_a_step_that_can_shrink_no_further_is_explained(out_of_memory):
     with (
         scale_jobs.watching(failing_above(1, out_of_memory)),

@@ -108,6 +108,7 @@ def first_gradients(run):
     return seen
 
 
+@pytest.mark.slow
 def test_a_step_follows_the_gradient_of_score_however_it_is_chunked():
     # With no position, the patch also reaches the first token of each longer answer.
     model, where = tiny.load("gpt2"), ji.at("z", layer=[1, 2])
@@ -249,6 +250,7 @@ def test_a_mask_refuses(given, message):
         learn.mask(tiny.load("gpt2"), BASE, ji.zero(ji.at("z")), **given)
 
 
+@pytest.mark.slow
 def test_a_mesh_in_mixed_gives_what_one_device_gives(tmp_path):
     path = tmp_path / "found.npy"
     assert jobs.wait(jobs.start(gradient_job.on_a_mesh, path, devices=4)) == [0]

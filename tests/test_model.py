@@ -12,7 +12,7 @@ import jaxinterp as ji
 from jaxinterp.interventions import sites
 
 PROMPTS = [[5, 9, 2, 44, 17, 3, 80, 21, 6], [7], [30, 31, 8, 1]]
-LLAMA_SITES = [site for site in sites.SITES if not site.endswith("_unnormed")]
+LLAMA_SITES = [site for site in sites.SITES if site not in sites.WHY_ABSENT or site == "resid_mid"]
 EVERYTHING = ji.at("embed")
 for _site in LLAMA_SITES[1:]:
     EVERYTHING |= ji.at(_site)

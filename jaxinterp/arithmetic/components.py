@@ -8,8 +8,8 @@ import xarray as xr
 
 import jaxinterp as ji
 from jaxinterp.arithmetic.experiment import Experiment, correct
-from jaxinterp.arithmetic.layers import attention_layers, existing_heads
 from jaxinterp.arithmetic.settings import CircuitSettings
+from jaxinterp.model.layers import attention_layers, existing_heads
 
 _EVERY_COUNT = 32  # with no more heads than this, every size of circuit is tried
 _SHOWN_HEADS = 4

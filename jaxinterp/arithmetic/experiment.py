@@ -12,7 +12,7 @@ import xarray as xr
 import jaxinterp as ji
 from jaxinterp import circuits, metrics
 from jaxinterp.arithmetic.grid import PlaceTask
-from jaxinterp.arithmetic.layers import attention_layers
+from jaxinterp.model.layers import attention_layers
 
 _ROUNDING = 1e-4  # of a normalized logit
 

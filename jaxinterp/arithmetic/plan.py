@@ -14,10 +14,10 @@ from jaxinterp.arithmetic import localization, survey
 from jaxinterp.arithmetic.accounts.replacement import PATCH_BYTES
 from jaxinterp.arithmetic.grid import PlaceTask, make_grid, read_grid
 from jaxinterp.arithmetic.knockout import CHOICES
-from jaxinterp.arithmetic.layers import existing_heads, is_hybrid
 from jaxinterp.arithmetic.settings import StudySettings
 from jaxinterp.loading.networks import abstract_network
 from jaxinterp.model.api import Model
+from jaxinterp.model.layers import existing_heads, is_hybrid
 from jaxinterp.planning import tools
 from jaxinterp.planning.tools import StageCost
 

@@ -8,10 +8,10 @@ from jaxinterp.arithmetic import figures, paper
 from jaxinterp.arithmetic.claims import OVERLAP, Claim
 from jaxinterp.arithmetic.classification import RULES, SIDES
 from jaxinterp.arithmetic.grid import WHOLE
-from jaxinterp.arithmetic.layers import attention_layers, is_hybrid
 from jaxinterp.arithmetic.pipeline import TaskRun
 from jaxinterp.arithmetic.settings import OPERATORS
 from jaxinterp.arithmetic.summary import shown_claims
+from jaxinterp.model.layers import attention_layers, is_hybrid
 from jaxinterp.report import Picture, Section, Table, VerdictCell
 
 TOY = " The embedded model is a toy trained on these very problems, unlike the paper's models."

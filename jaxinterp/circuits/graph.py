@@ -83,9 +83,14 @@ def receivers(spec: Spec) -> list[str]:
     return [*names, "logits"]
 
 
+def mlp_follows_heads(spec: Spec) -> bool:
+    """Whether an MLP reads its own layer's heads, as it does unless the two run in parallel."""
+    return outline(spec).blocks[0].mlp_reads_mixer
+
+
 def exists(spec: Spec) -> np.ndarray:
     """[sender, receiver]: whether the receiver reads the sender."""
-    mlp_is_later = not spec.parallel
+    mlp_is_later = mlp_follows_heads(spec)
 
     def times(names: list[str], role: str) -> np.ndarray:
         nodes = [parse(name, role) for name in names]

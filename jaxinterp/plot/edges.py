@@ -55,7 +55,7 @@ def circuit(model: "Model", circuit: "EdgeCircuit", *, title: str | None = None)
         for line in lines
         for name in line[:2]
     }
-    places = _places(nodes, spec.parallel)
+    places = _places(nodes, not graph.mlp_follows_heads(spec))
     (left, _), (right, top) = np.min([*places.values()], 0), np.max([*places.values()], 0)
 
     size = max(0.85 * (right - left + 2), 6), 0.6 * top + 1.6

@@ -94,7 +94,7 @@ class Planner:
         room = chunk.budget - held * self.job.local(rows)
         room = int(min(room, devices.current().working_bytes) / share)
         options = self._slot_counts(chunk, int(lengths.max()), room)
-        limit = min(self.most_cells or options[-1], max(room // self._readout_bytes(), 1))
+        limit = roomy = min(self.most_cells or options[-1], max(room // self._readout_bytes(), 1))
         slots, most = self.shapes.get((rows, chunk.length), (0, 1))
         if self.keeps_shapes and slots >= lengths.max():
             limit = most
@@ -107,9 +107,9 @@ class Planner:
             for chosen in _deal(members, lengths[members], _pack(counts[entry], slots, limit))
         ]
         most = max(most, *(len(chosen) for _, chosen in packed))
-        if not problem.scorer.needs_vocab:  # or else each cell more costs a whole unembedding
-            most = min(count_bucket(most), limit, slots)
         self.shapes[rows, chunk.length] = slots, most
+        if not problem.scorer.needs_vocab:  # or else each cell more costs a whole unembedding
+            most = min(count_bucket(most), roomy, slots)
         difference_form = self.keep.difference_form and not precise
         tiles = [
             Tile(e, cells[chosen], starts[chosen], slots, most, difference_form)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from plain import Plain
+from scipy.special import log_softmax
 
 import jaxinterp as ji
 from jaxinterp.arithmetic.appendix import attention, first_mlp
@@ -80,9 +81,10 @@ def test_first_mlp_effects_equal_finite_differences(experiment):
                     value[1:6, neuron] += 1e-6 * (goal - value)[1:6, neuron]
                 return value
 
-            # To first order, the indirect effect is half the change in the logit difference.
-            moved = (plain.logits(prompt, hook) - plain.logits(prompt))[-1]
-            slopes.append((moved[other] - moved[right]) / 2e-6)
+            # The two log-probabilities are taken to first order, and then put in the formula.
+            edited, unedited = (plain.logits(prompt, *hooks)[-1] for hooks in ([hook], []))
+            moved = (log_softmax(edited) - log_softmax(unedited)) / 1e-6
+            slopes.append((np.expm1(moved[other]) + np.expm1(-moved[right])) / 2)
         assert found[neuron] == pytest.approx(np.mean(slopes) + np.std(slopes), rel=1e-3)
 
 

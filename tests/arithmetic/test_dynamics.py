@@ -12,6 +12,7 @@ import jaxinterp as ji
 from jaxinterp.arithmetic import dynamics_report, run_dynamics
 
 
+@pytest.mark.slow
 def test_training_dynamics(tmp_path, monkeypatch):
     config, out = tmp_path / "small.toml", tmp_path / "out"
     config.write_text(CONFIG.replace('"tens", ', "") + "[dynamics]\n")

@@ -286,6 +286,7 @@ def check_refusals(done):
         assert files(done.out) == before
 
 
+@pytest.mark.slow
 def test_a_study_of_digits(done, monkeypatch):
     """One test, so that parallel workers do not each run the study."""
     check_summary_and_report(done)

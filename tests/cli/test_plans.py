@@ -39,6 +39,7 @@ def stage_flops(printed):
     return {name: float(n) for name, n in re.findall(r"(?m)^ *(\w+) +(\d\.\d\de\+\d+) ", printed)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), BUNDLED)
 def test_every_bundled_config_fits_h100s_and_128_gb(command, kind, name):
     flags = {"paper": ["--model", "embedded"], "llama-3-70b": ["--mesh", "model=8"]}

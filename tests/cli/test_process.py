@@ -89,6 +89,7 @@ def test_one_call_keeps_compiled_code_after_jax_has_started(cache_in, monkeypatc
     assert any(folder.iterdir())
 
 
+@pytest.mark.slow
 def test_a_second_run_takes_all_its_compiled_code_from_disk(heads_config, tmp_path):
     def run(out):
         env = {

@@ -17,7 +17,9 @@ def tiles():
             return plan(planner, *arguments, **options)
         planner.most_cells = min(planner.most_cells or CELLS, CELLS)
         planned = plan(planner, *arguments, **options)
-        padded = [replace(t, slots=max(t.slots, SLOTS), most_cells=CELLS) for t in planned.tiles]
+        padded = [
+            replace(t, n_slots=max(t.n_slots, SLOTS), most_cells=CELLS) for t in planned.tiles
+        ]
         return replace(planned, tiles=padded)
 
     return mock.patch.object(Planner, "plan", padded_plan)

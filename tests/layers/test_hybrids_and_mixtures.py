@@ -81,6 +81,7 @@ def test_generation(family):
     assert generated == expected(family)["generated"].T.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_prompt_of_300_tokens(family, monkeypatch, tmp_path):
     if family == BOTH:  # so that the delta rule is solved in several blocks, with a short last one

@@ -81,7 +81,7 @@ def assert_loads_as(folder, name):
         ("llama", {"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
         ("llama", {"model_type": "mamba"}, "'mamba'"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantized"),
-        ("qwen3", {"model_type": "qwen3_moe", "num_experts": 8}, "mixture of experts"),
+        ("qwen3", {"num_experts": 8}, "mixture of experts"),
         ("olmo2", {"clip_qkv": 8.0}, "clip_qkv"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
         ("llama", {"hidden_act": "relu2"}, "'relu2'"),

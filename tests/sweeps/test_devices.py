@@ -16,6 +16,7 @@ def found(tmp_path_factory):
     return pickle.loads((folder / "found").read_bytes())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", jobs.MESHES)
 def test_a_mesh_gives_the_same_results(found, mesh):
     for name in jobs.on_one_device() if mesh == "2x2" else ["heads"]:
@@ -23,6 +24,7 @@ def test_a_mesh_gives_the_same_results(found, mesh):
         np.testing.assert_allclose(found[mesh][name], expected, atol=1e-5, err_msg=name)
 
 
+@pytest.mark.slow
 def test_heads_and_neurons_are_split_and_too_few_key_heads_are_copied(found):
     spec = tiny.load("llama").spec
     assert spec.kv_heads == 2
@@ -33,10 +35,12 @@ def test_heads_and_neurons_are_split_and_too_few_key_heads_are_copied(found):
         assert shards["k"] == (spec.width, spec.head_dim * (1 if parts == 2 else 2))
 
 
+@pytest.mark.slow
 def test_a_dictionary_on_a_mesh(found):
     np.testing.assert_allclose(found["features"], jobs.features(tiny.load("llama")), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_store_from_one_device_resumes_on_four(found):
     np.testing.assert_allclose(found["resumed"], jobs.on_one_device()["heads"], atol=1e-5)
 

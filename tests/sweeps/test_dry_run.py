@@ -50,6 +50,7 @@ def test_llama_3_8b_on_an_h100_sweeps_a_long_prompt_and_generates_for_many(dtype
         assert swept.activation_bytes < 8e9 and generated.at_once >= 100
 
 
+@pytest.mark.slow
 def test_a_sweep_of_llama_3_70b_lowers_on_eight_devices_and_fits(tmp_path):
     assert jobs.wait(jobs.start(jobs.lower_70b, tmp_path, devices=8)) == [0]
     found = pickle.loads((tmp_path / "found").read_bytes())

@@ -108,3 +108,18 @@ def test_running_out_of_memory_halves_the_budget_and_goes_on(monkeypatch):
 def test_the_progress_bar_shows_the_time_left(capsys):
     neurons(tiny.load("llama"), progress=True)
     assert "100% 0:00:00 left" in capsys.readouterr().err
+
+
+def test_one_prompt_or_a_few_cells_fewer_compile_nothing():
+    model, prompts = tiny.load("llama"), np.arange(40).reshape(8, 5).tolist()
+
+    def sweep(count, neurons):
+        edit = ji.zero(ji.at("mlp_post", layer=1, neuron=range(neurons), position=-1))
+        metric = ji.metrics.logit_diff(1, 2)
+        return ji.sweep(model, prompts[:count], edit, over="neuron", metric=metric)
+
+    whole = sweep(8, 30)
+    with tiny.compiles() as compiled:
+        fewer = sweep(7, 27)
+    assert not compiled
+    np.testing.assert_allclose(fewer, whole[:27, :7], atol=1e-5)

@@ -12,8 +12,8 @@ from jaxinterp import metrics
 from jaxinterp.arithmetic import estimates
 from jaxinterp.arithmetic.estimates import UNKNOWN, Estimate
 from jaxinterp.arithmetic.experiment import Experiment
-from jaxinterp.arithmetic.layers import is_hybrid
 from jaxinterp.arithmetic.pipeline import TaskRun
+from jaxinterp.model.layers import is_hybrid
 
 ROLES = ("op1", "operator", "op2")
 CUTS = {

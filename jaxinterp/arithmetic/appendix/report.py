@@ -9,9 +9,9 @@ from matplotlib.ticker import PercentFormatter
 from jaxinterp.arithmetic import figures
 from jaxinterp.arithmetic.appendix.attention import CUTS, ROLES, attention_knockout
 from jaxinterp.arithmetic.appendix.first_mlp import CHOICES, HEADLINES, first_mlp
-from jaxinterp.arithmetic.layers import attention_layers, is_hybrid
 from jaxinterp.arithmetic.pipeline import TaskRun
 from jaxinterp.arithmetic.reporting import number
+from jaxinterp.model.layers import attention_layers, is_hybrid
 from jaxinterp.report import Picture, Section, Table
 
 _DRAWN = 3  # neurons a task in Figure 13
