@@ -24,6 +24,7 @@ from workloads import (
     WORKLOADS,
     Workload,
     generation,
+    replies,
     workload,
 )
 
@@ -264,7 +265,35 @@ def generate(job: Job) -> Row:
     return {"seconds": seconds, "tokens": tokens}
 
 
+def graded(job: Job) -> Row:
+    """The sweep is timed with its compiling, and the loop of `evaluate` without."""
+    work = replies(job.quick)
+    model, answers = ji.load(work.model), list(work.questions.values())
+    prompts = ji.Prompts.chat(model, work.conversations)
+    tasks = list(map(ji.eval.Task, work.conversations, answers))
+    edit = ji.zero(ji.at("z", layer=work.layers, head=work.heads))
+    metric = ji.metrics.graded(answers, max_tokens=work.tokens)
+
+    def evaluate(layer: int, head: int) -> list[str]:
+        edit = ji.zero(ji.at("z", layer=layer, head=head))
+        return ji.eval.evaluate(model, tasks, edit, max_tokens=work.tokens).output.values.tolist()
+
+    seconds, result = timed(
+        lambda: ji.sweep(model, prompts, edit, over=("layer", "head"), metric=metric)
+    )
+    evaluate(*work.sample[0])
+    loop_seconds, looped = timed(lambda: [evaluate(*cell) for cell in work.sample])
+    cells = (result.replies.sel(layer=layer, head=head).values for layer, head in work.sample)
+    texts = [[text for (text,) in cell] for cell in cells]
+    return {
+        "seconds": seconds,
+        "texts": texts,
+        "loop": {"seconds": work.scaled(loop_seconds), "texts": looped},
+    }
+
+
 OTHER_ROWS = {
+    "replies": graded,
     "generation": generate,
     "growth": growth.growth,
     "length": growth.length,

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 import tuned
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from worker import Job, Row, timed, warm_up_once
-from workloads import CONFIGS, RANDOM_MODELS, WORKLOADS, Workload, generation, workload
+from workloads import CONFIGS, RANDOM_MODELS, WORKLOADS, Workload, generation, replies, workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Cells = Callable[[int, list[int]], Tensor]
@@ -195,7 +195,33 @@ def generate(job: Job) -> Row:
     return {"seconds": seconds, "tokens": tokens, "version": metadata.version("transformers")}
 
 
+def replies_with_a_hook(job: Job) -> Row:
+    """Generate for all prompts at once, under one head's hook at a time. Nothing is graded."""
+    work = replies(job.quick)
+    model, tokenizer = load(work.model, False), AutoTokenizer.from_pretrained(work.model)
+    tokenizer.padding_side, size = "left", model.config.head_dim
+    batch = tokenizer.apply_chat_template(
+        work.conversations, add_generation_prompt=True, padding=True, return_tensors="pt"
+    ).to(DEVICE)
+
+    def texts(layer: int, head: int) -> list[str]:
+        def zero(_: Any, inputs: tuple[Tensor]) -> None:
+            inputs[0][..., head * size : (head + 1) * size] = 0
+
+        with model.model.layers[layer].self_attn.o_proj.register_forward_pre_hook(zero):
+            ids = model.generate(**batch, max_new_tokens=work.tokens, do_sample=False)
+        return tokenizer.batch_decode(
+            ids[:, batch["input_ids"].shape[1] :], skip_special_tokens=True
+        )
+
+    texts(*work.sample[0])
+    seconds, generated = timed(lambda: [texts(*cell) for cell in work.sample])
+    return {"seconds": work.scaled(seconds), "texts": generated}
+
+
 def measure(job: Job, name: str) -> Row:
+    if name == "replies":
+        return replies_with_a_hook(job)
     if name == "generation":
         return generate(job)
     work = workload(name, job.quick)

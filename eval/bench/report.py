@@ -140,6 +140,15 @@ def _beside_others(results: Results, quick: bool) -> Iterator[Sequence[str]]:
                 f"{leads.max():.2f}), and {same:.0%} of the texts are the same"
             )
         yield f"generating {work.tokens} tokens for {len(work.prompts)} prompts with GPT-2", text
+    if row := ours.get("replies"):
+        text, peer = f"{row['seconds']:.0f} s", results.get("transformers", {}).get("replies")
+        for name, loop in (("a loop of evaluate", row["loop"]), ("transformers", peer)):
+            if loop:
+                same = np.mean(np.array(loop["texts"]) == np.array(row["texts"]))
+                text += (
+                    f"; {loop['seconds'] / row['seconds']:.1f}x {name}, {same:.0%} the same texts"
+                )
+        yield "a graded sweep of a chat model's heads", text
     for name, row in results[EARLIER].items():
         if name not in WORKLOADS and name in ours:
             yield f"{name}, against {EARLIER}", f"{row['seconds'] / ours[name]['seconds']:.2f}x"

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from report import EARLIER, OURS, Results, add_differences, markdown
 from worker import ANSWER, Job, Row
-from workloads import CONFIGS, GPT2, PYTHIA, WORKLOADS
+from workloads import CHAT, CONFIGS, GPT2, PYTHIA, WORKLOADS
 
 PEERS = {
     "transformer-lens": "transformer_lens",
@@ -31,7 +31,7 @@ PEERS = {
 ROWS = {
     **{name: work.model for name, work in WORKLOADS.items()},
     **{"storing": PYTHIA, "attribution": GPT2, "features": GPT2, "generation": GPT2},
-    **{"noise": "other dtypes"},
+    **{"noise": "other dtypes", "replies": CHAT},
     **{"probes": "no model", "classify": "no model", "cold-start": "alone"},
     **{"growth": "a small model", "length": "long prompts"},
 }
@@ -61,6 +61,8 @@ def parse() -> argparse.Namespace:
     add("--out", type=Path, default=Path("runs/bench"), help="folder for bench.md and bench.json")
     args = parser.parse_args()
     args.only = args.only.split(",")
+    if args.random_weights:  # which come with no tokenizer to read replies by
+        args.only = [name for name in args.only if name != "replies"]
     if args.peers is None:
         args.peers = [peer for peer in PEERS if _installed(args.peer_python, PEERS[peer])]
         for peer in sorted(PEERS.keys() - set(args.peers)):
@@ -139,7 +141,7 @@ def contest(args: argparse.Namespace, names: list[str]) -> Iterator[tuple[str, s
 
 def _rivals(args: argparse.Namespace, name: str) -> list[str]:
     earlier = [EARLIER] if args.against is not None and name in COMPARED else []
-    if name == "generation":
+    if name in ("generation", "replies"):
         return [peer for peer in args.peers if peer == "transformers"]
     samples = WORKLOADS[name].samples if name in WORKLOADS else ()
     return earlier + [peer for peer in args.peers if peer in samples]

@@ -9,6 +9,7 @@ import numpy as np
 GPT2 = "openai-community/gpt2"
 PYTHIA = "EleutherAI/pythia-160m"
 SMOLLM = "HuggingFaceTB/SmolLM2-360M"
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # No such model downloads everywhere, so these have about 300 million random weights. jaxinterp
 # draws them and saves them under RANDOM_MODELS, from where the peers read the same ones.
 RANDOM_MODELS = Path("runs/bench-models")
@@ -169,6 +170,40 @@ class Generation:
 def generation(quick: bool) -> Generation:
     prompts = np.random.default_rng(0).integers(100, 20_000, (2 if quick else 32, 16))
     return Generation(GPT2, prompts.tolist(), 2 if quick else 32)
+
+
+@dataclass(frozen=True)
+class Replies:
+    """Zeroing each head of a chat model, and grading its greedy replies."""
+
+    model: str
+    questions: dict[str, str]  # with their answers
+    tokens: int
+    layers: range
+    heads: range
+
+    @property
+    def conversations(self) -> list[list[dict[str, str]]]:
+        return [[{"role": "user", "content": question}] for question in self.questions]
+
+    @property
+    def sample(self) -> list[tuple[int, int]]:
+        """The heads on which a loop is timed. They are spread over the layers."""
+        return [(layer, layer % len(self.heads)) for layer in self.layers[::3]]
+
+    def scaled(self, seconds: float) -> float:
+        return seconds * len(self.layers) * len(self.heads) / len(self.sample)
+
+
+def replies(quick: bool) -> Replies:
+    questions = {
+        "Tom has 3 apples and buys 4 more. How many apples does he have?": "7",
+        "What is 6 times 7?": "42",
+        "What is 9 minus 5?": "4",
+        "A box has 2 red pens and 6 blue pens. How many pens are in the box?": "8",
+    }
+    sizes = (2, range(29, 30), range(2)) if quick else (24, range(30), range(9))
+    return Replies(CHAT, questions, *sizes)
 
 
 def workload(name: str, quick: bool) -> Workload:

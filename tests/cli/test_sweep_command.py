@@ -206,3 +206,17 @@ def test_a_wrong_axis_or_site_is_refused_before_a_weight_is_read(
     monkeypatch.setattr("jaxinterp.loading.tensors.Tensor.read", lambda *_: pytest.fail("read"))
     message = refused("sweep", heads_config(**changes))
     assert all(word in message for word in words), message
+
+
+def test_a_graded_sweep_writes_its_replies_and_plans_its_run(command, tmp_path):
+    (tmp_path / "sums.csv").write_text("prompt,answer\n12+34=,46\n8+61=,69\n50+27=,77\n1+2=,3\n")
+    (tmp_path / "graded.toml").write_text(
+        "model = 'embedded'\nprompts = 'sums.csv'\nover = 'head'\nmetric = 'graded'\n"
+        "graded = {max_tokens = 2}\nedit = {kind = 'zero', site = 'z', layer = 0}"
+    )
+    assert command("sweep", tmp_path / "graded.toml", "--dry-run").status == 0
+    assert command("sweep", tmp_path / "graded.toml").status == 0
+    replies, cells = (pd.read_csv(OUT / name) for name in ("replies.csv", "sweep.csv"))
+    shares = (replies["statuses"] == "correct").groupby(replies["head"]).mean()
+    assert shares.tolist() == cells["mean"].tolist() and "n_cut_off" in cells
+    assert 0 < shares.mean() < 1

@@ -119,7 +119,11 @@ def with_numbers_for_tokens(family, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "site", "axis"),
-    [("qwen3_5_moe_text", "z", "head"), ("olmoe", "expert_out", "expert"), ("mistral", "z", "head")],
+    [
+        ("qwen3_5_moe_text", "z", "head"),
+        ("olmoe", "expert_out", "expert"),
+        ("mistral", "z", "head"),
+    ],
 )
 def test_each_kind_of_layer(family, site, axis, tmp_path):
     model, prompts = with_numbers_for_tokens(family, tmp_path / "m"), ["5 9 22 7 31", "43 8 11"]
