@@ -26,7 +26,7 @@ from jaxinterp.errors import InputError
 from jaxinterp.interventions import sites
 from jaxinterp.interventions.arrays import NamedArray
 from jaxinterp.interventions.edits import Edit, NestedEdits, as_edits
-from jaxinterp.interventions.prompts import Prompts, Batch, PromptsLike, as_prompts
+from jaxinterp.interventions.prompts import Batch, Prompts, PromptsLike, as_prompts
 from jaxinterp.interventions.selections import Selection, as_selection
 from jaxinterp.loading import saving
 from jaxinterp.loading.chat import chat_texts

@@ -158,7 +158,7 @@ class ChunkReplies:
             self.background.take(places), self.edit.take(places), self.cells, places, cells
         )
         batch = self.batch.take(places)
-        reading = self.kept and self._resumed(self.kept, batch, edits)
+        reading = None if self.kept is None else self._resumed(self.kept, batch, edits)
         how = grading.options.decoding(
             self.problem.network, lambda row, tokens: grading.is_finished(prompts[row], tokens)
         )

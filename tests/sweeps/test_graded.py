@@ -59,19 +59,18 @@ def test_heads_under_a_background_with_a_stop_string():
     assert measured.replies.values.tolist() == result.sel(layer=0, head=1).replies.values.tolist()
 
 
-def test_samples_share_their_draws_whatever_the_batches(monkeypatch):
-    options = {"max_tokens": 2, "samples": 3, "temperature": 2.0, "seed": 5}
-    call = functools.partial(
-        ji.sweep,
-        embedded(),
-        PROMPTS,
-        HEADS,
-        over=OVER,
-        metric=ji.metrics.graded(ANSWERS, **options),
-    )
-    result = call(chunk=1)
-    require_as_evaluate(result, embedded(), zero_head, PROMPTS, ANSWERS, **options)
+def test_samples_share_their_draws_whatever_the_batches(monkeypatch, tmp_path):
+    model, prompts = with_numbers_for_tokens("llama", tmp_path / "m"), ["5 9 22 7 31", "43 8 11"]
+    options = {"max_tokens": 6, "stop": "7", "samples": 3, "temperature": 2.0, "seed": 5}
+    options["grader"] = lambda text, _: len(text) % 2 == 0
+    metric, edit = ji.metrics.graded("1", **options), ji.zero(ji.at("z", layer=1))
+    call = functools.partial(ji.sweep, model, prompts, edit, over="head", metric=metric)
+    with pytest.warns(UserWarning, match="of 24 replies were cut off"):
+        result = call(chunk=1)
+    edit_of = functools.partial(zero_head, layer=1)
+    require_as_evaluate(result, model, edit_of, prompts, ["1", "1"], **options)
     assert any(len(set(samples)) > 1 for samples in result.replies.values.flat)
+    assert result.cut_off.sum() == sum(result.statuses.values.flat, ()).count("cut_off")
 
     # Rows leave the batch as they finish.
     sizes, advance = [], generation._Decoder.advance
@@ -166,12 +165,6 @@ def test_a_stopped_sweep_and_shards_resume_to_the_same_result(tmp_path, monkeypa
         xr.testing.assert_identical(call(store=tmp_path), whole)
     with pytest.raises(ji.InputError, match="metric"):
         call(store=tmp_path, metric=ji.metrics.graded(ANSWERS, max_tokens=3))
-
-
-def test_replies_that_are_cut_off_are_counted_apart():
-    with pytest.warns(UserWarning, match="3 of 4 replies were cut off"):
-        result = ji.measure(embedded(), PROMPTS, metric=ji.metrics.graded(ANSWERS, max_tokens=1))
-    assert result.values.tolist() == [0, 0, 0, 1] and result.cut_off.values.tolist() == [1, 1, 1, 0]
 
 
 def test_faithfulness_by_replies():
