@@ -26,3 +26,11 @@ def wilson(successes: int, trials: int, *, confidence: float = 0.95) -> Interval
         return Interval(math.nan, math.nan, math.nan)
     low, high = scipy.stats.binomtest(successes, trials).proportion_ci(confidence, "wilson")
     return Interval(float(successes / trials), float(low), float(high))
+
+
+def difference(first: Interval, second: Interval) -> Interval:
+    """Subtract two independent shares, with Newcombe's interval from their Wilson intervals."""
+    value = first.value - second.value
+    below = math.hypot(first.value - first.low, second.high - second.value)
+    above = math.hypot(first.high - first.value, second.value - second.low)
+    return Interval(value, value - below, value + above)

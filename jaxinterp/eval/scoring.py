@@ -62,7 +62,7 @@ def evaluate(
     from jaxinterp.engine.continuations import GenerationOptions
 
     tasks = list(tasks)
-    _check(tasks)
+    check_tasks(tasks)
     prompts = prompts_of(model, tasks)
     texts, is_chat = (prompts, False) if isinstance(prompts, list) else (prompts.items, True)
     judge = Judge(texts, [task.answer for task in tasks], is_chat, pick, tolerance, grader)
@@ -100,7 +100,7 @@ def _graded(
     return [(text, verdict) for (text, *_), verdict in zip(outputs, verdicts, strict=True)]
 
 
-def _check(tasks: list[Task]) -> None:
+def check_tasks(tasks: list[Task]) -> None:
     if not tasks:
         raise InputError("There are no tasks. Make some with arithmetic() or read_tasks().")
     for task in tasks:

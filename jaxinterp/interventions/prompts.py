@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxinterp.errors import InputError, suggest
+from jaxinterp.files.messages import is_conversation
 from jaxinterp.interventions.arrays import is_named, spread
 
 # The position of every token that follows the prompt, unless the prompts define this name.
@@ -89,7 +90,29 @@ class Prompts:
         """
         prompts = cls(model._chat_texts(conversations, options), positions, spans=spans, bos=False)
         prompts._templated = True
+        if (index := _index_of(conversations)) is not None:
+            prompts._index = index
         return prompts
+
+    @classmethod
+    def with_replies(
+        cls, model: Any, prompts: Any, replies: Any, spans: str = "sentences"
+    ) -> "Prompts":
+        """Follow each prompt by its reply, whose sentences become spans "sentence0", "sentence1"...
+
+        `prompts` are texts, `Prompts` or conversations, and keep their tokens, names and index. A
+        reply is text, which `ji.eval.sentences` splits, or a list of its sentences. The result
+        holds token ids, and spans for the sentences that every reply has.
+        """
+        if spans != "sentences":
+            raise InputError(f'spans={spans!r:.80} is not known. Give spans="sentences".')
+        if not hasattr(model, "_with_replies"):
+            raise InputError(f"Expected a model from ji.load, but got {model!r:.80}.")
+        listed = _plain(prompts)
+        first = listed[0] if isinstance(listed, list) and listed else None
+        if is_conversation(listed) or is_conversation(first):
+            prompts = cls.chat(model, prompts)
+        return model._with_replies(as_prompts(prompts), replies)
 
     @property
     def labels(self) -> np.ndarray | None:

@@ -32,6 +32,7 @@ from jaxinterp.loading import saving
 from jaxinterp.loading.chat import chat_texts
 from jaxinterp.loading.networks import load_model, random_network
 from jaxinterp.loading.tokens import Codec
+from jaxinterp.loading.traces import join_replies
 from jaxinterp.metrics import MetricLike
 from jaxinterp.model import display, hooks
 from jaxinterp.nn import attaching, named_weights
@@ -310,6 +311,10 @@ class Model(nnx.Module):
     def _chat_texts(self, conversations: Any, options: Mapping[str, Any]) -> list[str]:
         """What `Prompts.chat` is made of."""
         return chat_texts(self.tokenizer, conversations, self.name, options)
+
+    def _with_replies(self, prompts: Prompts, replies: Any) -> Prompts:
+        """What `Prompts.with_replies` returns."""
+        return join_replies(codec(self), prompts, replies)
 
 
 def load(

@@ -1,7 +1,8 @@
 """Figures and views of results. A notebook shows one when the call ends a cell.
 
-`heatmap`, `attention`, `routing` and `circuit` return a matplotlib Figure, and open no window.
-`text`, `examples` and `explore_attention` return self-contained HTML, which `.save(path)` writes.
+`heatmap`, `attention`, `routing`, `circuit` and `resampling` return a matplotlib Figure, and open
+no window. `text`, `examples` and `explore_attention` return self-contained HTML, which
+`.save(path)` writes.
 """
 
 from jaxinterp.plot.attention import attention, explore_attention
@@ -10,5 +11,15 @@ from jaxinterp.plot.experts import routing
 from jaxinterp.plot.heat import heatmap
 from jaxinterp.plot.heat import plain as plain
 from jaxinterp.plot.passages import examples, text
+from jaxinterp.plot.sentences import resampling
 
-__all__ = ["attention", "circuit", "examples", "explore_attention", "heatmap", "routing", "text"]
+__all__ = [
+    "attention",
+    "circuit",
+    "examples",
+    "explore_attention",
+    "heatmap",
+    "resampling",
+    "routing",
+    "text",
+]
