@@ -175,6 +175,7 @@ def looped(model, edits_of):
         yield kept + model.generate(TASK.prompt + kept, edits, max_tokens=20 - end + start)[0]
 
 
+@pytest.mark.slow
 def test_greedy_replies_are_those_of_a_loop(model):
     assert greedy(model) == list(looped(model, lambda _: []))
 
