@@ -1,4 +1,4 @@
-"""Metrics: one number per prompt, taken from the logits.
+"""Metrics: one number per prompt, taken from the logits or from an activation.
 
 An answer is a string, a token id or a list of token ids. Give one per prompt, or one string or id
 for all. A string is tokenized as a continuation of its prompt. An answer of several tokens is
@@ -7,18 +7,20 @@ teacher-forced and scored whole.
 Any JAX function from logits (prompt, position, vocab) to one number per prompt is a metric too.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.arrays import NamedArray
+from jaxinterp.interventions.selections import Selection, as_selection
 
 __all__ = [
     "Metric",
     "accuracy",
+    "activation",
     "indirect_effect",
     "kl",
     "log_prob",
@@ -38,6 +40,9 @@ class Metric:
     name: str
     answers: tuple[Answers, ...] = ()
     fn: Callable[[NamedArray], Any] | None = None
+    where: Selection | None = None  # what `activation` sums
+    all_positions: bool = False  # whether `kl` is the mean over the prompt's tokens
+    parts: Mapping[str, "Metric"] | None = None  # several metrics that share a pass, by name
 
 
 def logit_diff(answers: Answers, distractors: Answers) -> Metric:
@@ -65,9 +70,23 @@ def normalized_logit(answers: Answers) -> Metric:
     return Metric("normalized_logit", (answers,))
 
 
-def kl() -> Metric:
-    """KL(unedited || edited) of the next token's distribution, in nats."""
-    return Metric("kl")
+def kl(position: Literal[-1, "all"] = -1) -> Metric:
+    """KL(unedited || edited) of the next token's distribution, in nats.
+
+    With `position="all"` it is the mean of that over all of the prompt's own tokens.
+    """
+    if not isinstance(position, int | str) or position not in (-1, "all"):
+        raise InputError(f'kl takes position=-1 or position="all", but got {position!r}.')
+    return Metric("kl", all_positions=position == "all")
+
+
+def activation(where: Selection) -> Metric:
+    """The sum of the selected activations over the prompt's own tokens, after any edits there.
+
+    For example, `activation(ji.at("mlp_post", layer=9, neuron=5, position=-1))` is one neuron at
+    the last token. In `scores` and `pattern`, only the keys that a query sees are counted.
+    """
+    return Metric("activation", where=as_selection(where))
 
 
 def loss() -> Metric:
@@ -94,6 +113,10 @@ def as_metric(metric: MetricLike) -> Metric:
         return metric
     if metric is kl or metric is loss:
         return metric()
+    if isinstance(metric, Mapping):
+        raise InputError(
+            "Only ji.sweep and ji.measure take a dict of metrics. Give one metric for each call."
+        )
     if not callable(metric):
         raise InputError(
             f"metric={metric!r} is not a metric. Use one of ji.metrics, such as "
@@ -102,3 +125,12 @@ def as_metric(metric: MetricLike) -> Metric:
     if getattr(metric, "__module__", None) == __name__:
         raise InputError(f"Call the metric with its arguments: {metric.__name__}(...).")
     return Metric("function", fn=metric)
+
+
+def as_one(metric: MetricLike | Mapping[str, MetricLike]) -> MetricLike:
+    """Make one metric of a dict of them, for a tool that can give a result for each."""
+    if not isinstance(metric, Mapping):
+        return metric
+    if not metric:
+        raise InputError('metric={} is empty. Name each metric, as in {"kl": ji.metrics.kl()}.')
+    return Metric("several", parts={name: as_metric(each) for name, each in metric.items()})

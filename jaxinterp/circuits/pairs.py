@@ -56,6 +56,7 @@ class Pairs:
         )
         outline(network.spec).require_parts("An edge circuit", heads=True)
         scorer = bind_metric(network, coder, prompts, coder.batch(prompts), as_metric(metric))
+        scorer.require_logits("An edge circuit")
         base = scorer.batch
         other = pairing.paired(base, coder.beside(base, source))
         if (base.lengths != other.lengths).any():

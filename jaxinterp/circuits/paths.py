@@ -77,6 +77,7 @@ def path_patch(
     outline(codec(model).spec).require_parts("path_patch")
     check_shard(shard, store)
     axis, problems = make_problems(model, prompts, edit, over, metric, background, bos, mesh)
+    problems[0].scorer.require_logits("path_patch")
     for problem in problems:
         _check_senders(problem)
     receivers, *_ = [_receivers(problem, to, through_mlps) for problem in problems]

@@ -20,6 +20,7 @@ from jaxinterp.nn.attaching import check_name
 if TYPE_CHECKING:
     from jaxinterp.interventions.edits import Edit
     from jaxinterp.interventions.prompts import Prompts
+    from jaxinterp.interventions.selections import Selection
     from jaxinterp.nn.attaching import Dictionary
 
 
@@ -104,6 +105,31 @@ Positions = int | str | tuple[int | str, ...] | Range | None
 
 
 @dataclass(frozen=True)
+class ActivationConfig:
+    """The selection that `metric = "activation"` sums."""
+
+    site: str
+    layer: Indices = None
+    head: Indices = None
+    neuron: Indices = None
+    feature: Indices = None
+    expert: Indices = None
+    position: Positions = None
+    key_position: Positions = None
+
+
+def selection(config: ActivationConfig | EditConfig) -> Selection:
+    axes = ("layer", "head", "expert", "neuron", "feature", "position", "key_position")
+    return ji.at(config.site, **{axis: expand(getattr(config, axis)) for axis in axes})
+
+
+def position_names(config: ActivationConfig | EditConfig) -> list[str]:
+    """List the positions and spans that a config selects by name."""
+    given = (p if isinstance(p, tuple) else (p,) for p in (config.position, config.key_position))
+    return [item for items in given for item in items if isinstance(item, str)]
+
+
+@dataclass(frozen=True)
 class EditConfig:
     kind: Literal["patch", "zero", "mean", "scale"]
     site: str
@@ -137,13 +163,10 @@ class EditConfig:
 
     @property
     def names(self) -> list[str]:
-        """List the positions and spans that the edit selects by name."""
-        given = (p if isinstance(p, tuple) else (p,) for p in (self.position, self.key_position))
-        return [item for items in given for item in items if isinstance(item, str)]
+        return position_names(self)
 
     def build(self, source: Prompts | None = None, bos: bool | None = None) -> Edit:
-        axes = ("layer", "head", "expert", "neuron", "feature", "position", "key_position")
-        where = ji.at(self.site, **{axis: expand(getattr(self, axis)) for axis in axes})
+        where = selection(self)
         if self.reference is not None:
             file = read_prompts(self.reference, renamed=self.columns, spans=self.names)
             source = ji.Prompts(file.columns["prompt"], file.positions, spans=file.spans, bos=bos)

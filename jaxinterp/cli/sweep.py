@@ -13,11 +13,14 @@ from pydantic import NonNegativeInt
 import jaxinterp as ji
 from jaxinterp.cli.common import Flags, require_model
 from jaxinterp.cli.settings import (
+    ActivationConfig,
     DictionaryConfig,
     EditConfig,
     ModelConfig,
     load_dictionaries,
+    position_names,
     read_settings,
+    selection,
 )
 from jaxinterp.errors import InputError
 from jaxinterp.files.config import find_config
@@ -35,7 +38,15 @@ if TYPE_CHECKING:
     from jaxinterp.planning.tools import StageCost
 
 Metric = Literal[
-    "logit_diff", "indirect_effect", "log_prob", "accuracy", "normalized_logit", "kl", "loss"
+    "logit_diff",
+    "indirect_effect",
+    "log_prob",
+    "accuracy",
+    "normalized_logit",
+    "kl",
+    "kl_all",
+    "loss",
+    "activation",
 ]
 _ANSWER_COLUMNS = {
     "logit_diff": ("answer", "distractor"),
@@ -43,8 +54,6 @@ _ANSWER_COLUMNS = {
     "log_prob": ("answer",),
     "accuracy": ("answer",),
     "normalized_logit": ("answer",),
-    "kl": (),
-    "loss": (),
 }
 
 
@@ -55,6 +64,8 @@ class SweepConfig(ModelConfig):
     edit: EditConfig
     over: str | tuple[str, ...]
     metric: Metric = "logit_diff"
+    # Stored attributions are known by their config's repr, which a new field must not change.
+    activation: ActivationConfig | None = field(default=None, repr=False)
     method: Literal["exact", "attribution"] = "exact"
     exact: NonNegativeInt = 0
     rule: Literal["gradient", "relevance"] = "gradient"
@@ -68,6 +79,8 @@ class SweepConfig(ModelConfig):
             raise InputError('`over` is empty. Name the axes to sweep, such as ["layer", "head"].')
         for axis in self.axes:
             check_axis(axis)  # Only typing mistakes. The run's plan checks against the model.
+        if (self.metric == "activation") != (self.activation is not None):
+            raise InputError('metric = "activation" and an [activation] table need each other.')
         if self.exact and self.method != "attribution":
             raise InputError('`exact` counts the cells to find, and needs method = "attribution".')
         if self.rule != "gradient" and self.method != "attribution":
@@ -83,10 +96,11 @@ def _read(config: SweepConfig) -> Callable[[Model], dict[str, Any]]:
 
     Faults in the files are found at once. The model is needed only for its chat template.
     """
-    answers, edits = _ANSWER_COLUMNS[config.metric], (config.edit, *config.background)
+    answers, edits = _ANSWER_COLUMNS.get(config.metric, ()), (config.edit, *config.background)
     sourced = any(edit.needs_source for edit in edits)
     columns = [*answers, "source"] if sourced else answers
     names = [name for edit in edits for name in edit.names]
+    names += position_names(config.activation) if config.activation else []
     file = read_prompts(config.prompts, columns, config.columns, spans=names, chat=True)
     is_chat = is_conversation(file.columns["prompt"][0])
     if is_chat and config.bos is not None:
@@ -105,7 +119,7 @@ def _read(config: SweepConfig) -> Callable[[Model], dict[str, Any]]:
             "prompts": prompts(model, "prompt", file.positions, file.spans),
             "edit": config.edit.build(source, config.bos),
             "over": config.axes,
-            "metric": getattr(ji.metrics, config.metric)(*(file.columns[name] for name in answers)),
+            "metric": _metric(config, [file.columns[name] for name in answers]),
             "background": [edit.build(source, config.bos) for edit in config.background],
         }
 
@@ -113,6 +127,14 @@ def _read(config: SweepConfig) -> Callable[[Model], dict[str, Any]]:
         return arguments
     ready = arguments(None)
     return lambda _: ready
+
+
+def _metric(config: SweepConfig, answers: list[Any]) -> ji.metrics.Metric:
+    if config.activation is not None:
+        return ji.metrics.activation(selection(config.activation))
+    if config.metric == "kl_all":
+        return ji.metrics.kl(position="all")
+    return getattr(ji.metrics, config.metric)(*answers)
 
 
 def _compute(model: Model, config: SweepConfig, **arguments: Any) -> xr.DataArray:
@@ -148,7 +170,8 @@ def _inputs_digest(model: Model, config: SweepConfig) -> str:
     contents = [file.read_bytes() for file in files if file]
     weights = weights_identity(model.network)[PORTABLE_WEIGHTS]
     experts = [(i, repr(edit.expert)) for i, edit in enumerate(edits) if edit.expert is not None]
-    return digest([repr(replace(config, exact=0, top=0)), contents, weights, *experts])
+    summed = [] if config.activation is None else [repr(config.activation)]
+    return digest([repr(replace(config, exact=0, top=0)), contents, weights, *experts, *summed])
 
 
 def parse_shard(text: str) -> tuple[int, int]:

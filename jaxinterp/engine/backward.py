@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 
 from jaxinterp.engine import whole_passes
 from jaxinterp.engine.readout import AnyHidden
-from jaxinterp.engine.step import Slope, Taps, run_stage, with_probes
+from jaxinterp.engine.step import SUM, Slope, Taps, run_stage, with_probes
 from jaxinterp.interventions.prompts import Batch
 from jaxinterp.nn.context import Context, Stream
 from jaxinterp.nn.network import Module, Network, Packed
@@ -37,7 +37,8 @@ def backward(
 ) -> Iterator[tuple[int, dict[str, Slope]]]:
     """Go from the gradient at the final norm's output back to stage `first`.
 
-    Yields each stage with the slopes at the sites that its taps `note`.
+    Yields each stage with the slopes at the sites that its taps `note`. Whatever the taps sum
+    is a term of the metric too, so its gradient joins at that stage.
     """
     if network.spec.wrapped is not None:
         yield from whole_passes.backward(network, batch, gradient, context_of)
@@ -68,12 +69,14 @@ def _reversed(
     taps = context.tap
     assert isinstance(taps, Taps)
 
-    def run(x: Array, zeros: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
-        return run_stage(packed, x, context._replace(tap=with_probes(taps, zeros)))
+    def run(x: Array, zeros: dict[str, Array]) -> tuple[Any, dict[str, Array]]:
+        output, values = run_stage(packed, x, context._replace(tap=with_probes(taps, zeros)))
+        sums = [values.pop(point) for point in list(values) if point.startswith(SUM)]
+        return (output, sums), values
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, x, {})[1])
-    _, pull, values = jax.vjp(run, x, zeros, has_aux=True)
-    upstream, gradients = pull(gradient)
+    outputs, pull, values = jax.vjp(run, x, zeros, has_aux=True)
+    upstream, gradients = pull((gradient, [jnp.ones_like(each) for each in outputs[1]]))
     slopes = {site: Slope(values[site], gradients[site]) for site in values}
     # The embedding's input is token ids, which have no gradient.
     return (upstream if jnp.issubdtype(x.dtype, jnp.inexact) else gradient), slopes

@@ -84,11 +84,14 @@ class _Gradients:
         first = min(min(request.stages) for request in requests.values())
         output = outline(network.spec).output_site
         points = dict.fromkeys(range(first, last), (INPUT,)) | {last: (INPUT, output)}
-        kept = KeptPass(Pass.of(network, scorer.batch, edits, 0, last), points)
+        run = Pass.of(network, scorer.batch, edits, 0, last)
+        kept = KeptPass(replace(run, sums=scorer.site_sums), points)
         scored = np.maximum(scorer.columns - kept.start, 0)
         real = scorer.batch.valid[:, scorer.columns]
         if self.seeds is not None:
             seeds = self.seeds[rows]
+        elif scorer.activation is not None:  # whose gradient joins at the stages that it reads
+            seeds = jnp.zeros_like(_at_scored(kept.values[last][output], scored, real))
         else:
             compares = self.measurement.compares
             unedited = self.measurement.hidden(rows, edited=False) if compares else None

@@ -4,7 +4,7 @@ If many prompts start alike, each distinct start is run once, and the rest of th
 its `Past`, as generation reads a key/value cache.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -16,7 +16,7 @@ from jaxinterp.engine import steady, whole_passes
 from jaxinterp.engine.buckets import fine_bucket, padding_columns, power_of_two
 from jaxinterp.engine.ops import Op
 from jaxinterp.engine.slots import Slots
-from jaxinterp.engine.step import Taps, compiled, recorded
+from jaxinterp.engine.step import SiteSum, Taps, compiled, recorded
 from jaxinterp.interventions.prompts import Batch
 from jaxinterp.nn.context import PAST_POINT, Context, LayerPast
 from jaxinterp.nn.network import Network
@@ -67,6 +67,8 @@ class Pass:
     start: int
     past: Past
     coarse: bool = True  # whether fewer compilations are worth some filler
+    # What each stage sums at its slots, for a metric of activations.
+    sums: Callable[[int, Slots], tuple[SiteSum, ...]] | None = None
 
     @classmethod
     def of(
@@ -96,6 +98,9 @@ class Pass:
         first = self.past.columns.start if self.past.columns else self.start
         return range(first, self.start + len(self.slots))
 
+    def site_sums(self, stage: int, slots: Slots) -> tuple[SiteSum, ...]:
+        return () if self.sums is None else self.sums(stage, slots)
+
     def key_of(self, columns: np.ndarray) -> np.ndarray:
         """Find each column among the keys of the pass, or give less than 0 if it is left out."""
         in_past = (
@@ -116,7 +121,8 @@ class Pass:
         def context_of(stage: int) -> Context:
             ops = () if self.edits is None else self.edits.ops(stage, slots)
             wanted = tuple(point for point in record.get(stage, ()) if point != INPUT)
-            return Context(view, Taps(ops=ops, record=wanted), self.past.layers.get(stage))
+            taps = Taps(ops=ops, record=wanted, sums=self.site_sums(stage, slots))
+            return Context(view, taps, self.past.layers.get(stage))
 
         if self.network.spec.wrapped is None:
             steps = forward(compiled(self.network, -1, max(record)), x, context_of)

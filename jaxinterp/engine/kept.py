@@ -68,10 +68,11 @@ class KeptPass:
         return take_slots(self.values[stage][INPUT], slots.columns - self.start)
 
     def context(self, stage: int, slots: Slots, view: Visibility, taps: Taps) -> Context:
-        """Give a resumed stage this pass's past, and its edits before those of `taps`."""
+        """Give a resumed stage this pass's past and sums, and its edits before those of `taps`."""
         background = () if self.run.edits is None else self.run.edits.ops(stage, slots)
         columns = slots.columns - self.start if taps.known or taps.unedited_values else None
         taps = replace(taps, background=background + taps.background, columns=columns)
+        taps = replace(taps, sums=self.run.site_sums(stage, slots))
         return Context(view, taps, self.past.layers.get(stage))
 
     def resumed(self, first: int, x: Array, slots: Slots, taps_of: TapsOf) -> Self:

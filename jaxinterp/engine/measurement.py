@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxinterp.engine import steady, traced_ids
+from jaxinterp.engine import costs, steady, traced_ids
 from jaxinterp.engine.binding import BoundEdits, bind_all
+from jaxinterp.engine.forward import Pass
 from jaxinterp.engine.jobs import Chunk, Job, MemoryNeed
 from jaxinterp.engine.readout import VOCAB_BLOCK, Hidden
-from jaxinterp.engine.recording import pass_need, read
+from jaxinterp.engine.recording import pass_need, requested
 from jaxinterp.engine.scoring import Scorer, bind_metric, metric_of
+from jaxinterp.engine.step import SUM
 from jaxinterp.interventions.arrays import is_traced
 from jaxinterp.interventions.edits import NestedEdits, as_edits
 from jaxinterp.interventions.prompts import PromptsLike, as_prompts
@@ -59,13 +61,39 @@ class Measurement:
         logits = 8 * len(self.scorer.columns) * VOCAB_BLOCK
         requests = self._requests(self.scorer)
         each = pass_need(self.network, self.scorer.batch, self.edits, requests, length)
+        if sites := self.scorer.summed_sites:
+            columns = length + self.scorer.batch.columns - self.scorer.batch.width
+            tapped = costs.stage_bytes(self.network, columns, columns, sites | self.edits.sites)
+            each = replace(each, held=each.held - each.working + tapped // 2, working=tapped // 2)
         return replace(each, working=max(each.working, logits))
 
     def hidden(self, rows: np.ndarray, *, edited: bool = True) -> Hidden:
         """Run some prompts, and give the final norm's output where the metric reads it."""
-        part, edits = self.scorer.take(rows), self.edits.take(rows) if edited else None
-        (hidden,) = read(self.network, part.batch, edits, self._requests(part)).values()
-        return hidden[:, None]
+        (hidden,) = self.hidden_by_metric(rows, edited=edited)
+        return hidden
+
+    def hidden_by_metric(self, rows: np.ndarray, *, edited: bool = True) -> list[Hidden]:
+        """Give `hidden` for each metric from one pass. An activation has its sums in that place."""
+        scorer, edits = self.scorer.take(rows), self.edits.take(rows) if edited else None
+        spec, site = self.network.spec, outline(self.network.spec).output_site
+        first = scorer.columns[scorer.batch.valid[:, scorer.columns].any(0)]
+        last = scorer.last_stage(spec.layers)
+        run = Pass.of(
+            self.network, scorer.batch, edits, first.min(initial=scorer.batch.width - 1), last
+        )
+        steps = list(
+            replace(run, sums=scorer.site_sums).run({last: [site] * (last == spec.layers)})
+        )
+        sums = {(stage, point): value for stage, point, value in steps if point.startswith(SUM)}
+        outputs = [(stage, point, value) for stage, point, value in steps if point == site]
+
+        def read(metric: Scorer) -> Hidden:
+            if metric.activation is not None:
+                return metric.activation.at_slots(sums, np.maximum(metric.columns - run.start, 0))
+            (hidden,) = requested(run, self._requests(metric), outputs).values()
+            return hidden[:, None]
+
+        return list(map(read, scorer.by_metric))
 
     def every_hidden(self, job: Job, share: float = 1.0) -> Hidden:
         """Collect `hidden` for all prompts, since a user's metric must see them together."""
@@ -93,9 +121,10 @@ class Measurement:
         return jnp.where(traced_ids.in_range(self.network.spec.vocab, *traced), values, jnp.nan)
 
     def steadied(self) -> "Measurement":
-        """Pad the scored columns of `loss` to a bucket, since their number follows the width."""
+        """Pad the scored columns to a bucket, where their number follows the width."""
         scorer, count = self.scorer, steady.filler(len(self.scorer.columns))
-        if scorer.name != "loss" or scorer.needs_full_batch:
+        follows_width = scorer.name in ("loss", "kl", "activation")
+        if not follows_width or scorer.needs_full_batch or scorer.readout.weights is None:
             return self
 
         def padded(array: AnyArray) -> AnyArray:

@@ -102,8 +102,9 @@ class Readout:
 
     Attributes:
         kind: The built-in metric whose arithmetic it uses, or "function" for the user's `fn`.
-        targets: The answers' token ids at each scored column. `kl` and functions have none.
-        weights: The weight of each target, which is 0 where an answer has no token.
+        targets: The answers' token ids at each scored column. Only answers have them.
+        weights: The weight of each target, which is 0 where an answer has no token. Without
+            targets it is the weight of each scored column. `kl` of the next token has none.
         on_gpu: Whether it was made for a GPU, which takes other forms of the same sums.
     """
 
@@ -132,12 +133,16 @@ class Readout:
         """Compute the numbers. `rank_one` is `hidden` in a form that is cheaper to unembed."""
         if self.fn is not None:
             return self._of_function(self.fn, unembedding, hidden)
+        if self.kind == "activation":
+            assert hidden.shape[-1] == 1, "It takes an `Activation`'s sums, not hidden states."
+            return self._weighted_sum(hidden)
         if self.kind == "logit_diff":
             return unembedding.difference(hidden, jnp.asarray(self.targets)).sum(2)
         # The answers' logits take the same form as the others, so that their rounding cancels.
         vocabulary = _Vocabulary(unembedding, before if rank_one is None else None, self.on_gpu)
         if self.kind == "kl":
-            return _kl(vocabulary, hidden, unedited)
+            by_column = _kl(vocabulary, hidden, unedited)
+            return by_column if self.weights is None else self._weighted_sum(by_column[..., None])
         targets, weights = self.targets[:, None], self.weights[:, None]
         if self.kind == "accuracy":
             top, token = vocabulary.by_block(hidden, _top_and_token)
@@ -151,6 +156,10 @@ class Readout:
             top, total = vocabulary.by_block(hidden, _top_and_total)
             mean = total.sum(0)[..., None] / unembedding.vocab
             values = (logits - mean) / (top.max(0)[..., None] - mean)
+        return self._weighted_sum(values)
+
+    def _weighted_sum(self, values: Float[Array, "prompt cell scored answer"]) -> Numbers:
+        weights = self.weights[:, None]
         return jnp.where(weights != 0, values * weights, 0).sum(2)
 
     def _of_function(self, fn: UserFunction, unembedding: Unembedding, hidden: Hidden) -> Numbers:

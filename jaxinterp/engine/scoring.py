@@ -6,8 +6,8 @@ traced, on the host, or with its gradient. There `unedited` is None if there is 
 metric does not compare the two runs.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NoReturn, TypeVar
 
@@ -17,8 +17,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxinterp.engine import costs, steady, traced_ids
+from jaxinterp.engine.activations import Activation
 from jaxinterp.engine.functions import UserFunction
 from jaxinterp.engine.readout import AnyHidden, Hidden, Readout, read_out, read_out_with_gradient
+from jaxinterp.engine.slots import Slots
+from jaxinterp.engine.step import SiteSum
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.arrays import is_traced
 from jaxinterp.interventions.prompts import Batch, Prompts
@@ -40,15 +43,34 @@ class Scorer:
     columns: Int[np.ndarray, " scored"]  # where the metric reads the logits, in increasing order
     readout: Readout
     slope: tuple[float, ...] = (1.0,)  # of the metric in each of the readout's numbers
+    activation: Activation | None = None  # what it reads in place of the last hidden states
+    # Several metrics that share this batch, by name. `columns` then has those of all of them.
+    parts: Mapping[str, "Scorer"] = field(default_factory=dict)
+
+    @property
+    def by_metric(self) -> list["Scorer"]:
+        return list(self.parts.values()) or [self]
+
+    @property
+    def activations(self) -> list[Activation]:
+        return [each.activation for each in self.by_metric if each.activation is not None]
+
+    @property
+    def summed_stages(self) -> set[int]:
+        return {stage for each in self.activations for stage in each.stages}
+
+    @property
+    def summed_sites(self) -> set[str]:
+        return {site for each in self.activations for site in each.region.sites}
 
     @property
     def needs_full_batch(self) -> bool:
         """A user's function may hold data for each prompt, so it must see them all at once."""
-        return self.readout.fn is not None
+        return any(each.readout.fn is not None for each in self.by_metric)
 
     @property
     def needs_vocab(self) -> bool:
-        return self.readout.kind != "logit_diff"
+        return any(each.readout.kind not in ("logit_diff", "activation") for each in self.by_metric)
 
     @property
     def is_relative(self) -> bool:
@@ -58,7 +80,7 @@ class Scorer:
     @property
     def compares(self) -> bool:
         """Whether it reads the unedited run too."""
-        return self.is_relative or self.readout.kind == "kl"
+        return any(each.is_relative or each.readout.kind == "kl" for each in self.by_metric)
 
     @property
     def has_gradient(self) -> bool:
@@ -66,7 +88,29 @@ class Scorer:
 
     def take(self, rows: np.ndarray) -> "Scorer":
         readout = jax.tree.map(lambda x: x[rows], self.readout)
-        return replace(self, batch=self.batch.take(rows), readout=readout)
+        return replace(
+            self,
+            batch=self.batch.take(rows),
+            readout=readout,
+            activation=self.activation and self.activation.take(rows),
+            parts={name: part.take(rows) for name, part in self.parts.items()},
+        )
+
+    def last_stage(self, layers: int) -> int:
+        """Find the stage after which a pass can stop. The final norm is stage `layers`."""
+        reads_logits = len(self.activations) < len(self.by_metric)
+        return layers if reads_logits else max(self.summed_stages)
+
+    def site_sums(self, stage: int, slots: Slots) -> tuple[SiteSum, ...]:
+        by_metric = (each.site_sums(self.batch, stage, slots) for each in self.activations)
+        return tuple(site_sum for sums in by_metric for site_sum in sums)
+
+    def require_logits(self, tool: str) -> None:
+        if self.activations:
+            raise InputError(
+                f"{tool} cannot take ji.metrics.activation. Give it a metric of the logits, or use "
+                "ji.sweep or ji.attribute."
+            )
 
     def finish(self, raw: Values, unedited: Values) -> Values:
         """Compute the metric from the readout's numbers [..., answer], edited and unedited."""
@@ -89,6 +133,19 @@ def bind_metric(
 ) -> Scorer:
     """Tokenize a metric's answers, and add to the batch the tokens that must be teacher-forced."""
     last, every = np.array([batch.width - 1]), np.arange(batch.width)
+    if metric.parts is not None:
+        parts = metric.parts.items()
+        return _together(
+            batch, {n: bind_metric(network, codec, prompts, batch, m) for n, m in parts}
+        )
+    if metric.where is not None:
+        activation = Activation.of(network, batch, metric.where)
+        columns = np.flatnonzero(activation.tokens.any(0))
+        readout = Readout("activation", weights=1.0 * activation.tokens[:, columns, None])
+        return Scorer("activation", batch, columns, readout, activation=activation)
+    if metric.all_positions:
+        weights = batch.valid / batch.lengths[:, None]
+        return Scorer("kl", batch, every, Readout("kl", weights=weights[..., None]))
     if metric.fn is not None:
         takes = (
             ("prompt", "vocab") if metric.name == "next_token" else ("prompt", "position", "vocab")
@@ -119,6 +176,31 @@ def bind_metric(
     if network.spec.wrapped is not None and scorer.batch.columns > batch.width:
         network.spec.wrapped.require_causal("an answer of several tokens")
     return scorer
+
+
+def _together(batch: Batch, scorers: Mapping[str, Scorer]) -> Scorer:
+    """Put several metrics on one batch, which has each distinct teacher-forced answer once."""
+    first_columns: dict[bytes, int] = {}
+    parts = {}
+    for number, (name, scorer) in enumerate(scorers.items()):
+        own, new_columns = scorer.batch, np.arange(scorer.batch.columns)
+        for branch in np.unique(own.branch[own.width :]):
+            tokens = own.tokens[:, own.branch == branch]
+            if (key := tokens.tobytes()) not in first_columns:
+                first_columns[key], batch = batch.columns, batch.followed_by(tokens)
+            new_columns[own.branch == branch] = first_columns[key] + np.arange(tokens.shape[1])
+        columns = new_columns[scorer.columns]
+        parts[name] = replace(
+            scorer,
+            columns=np.sort(columns),
+            readout=jax.tree.map(
+                partial(np.take, indices=columns.argsort(), axis=1), scorer.readout
+            ),
+            activation=scorer.activation and replace(scorer.activation, number=number),
+        )
+    parts = {name: replace(part, batch=batch) for name, part in parts.items()}
+    columns = np.unique(np.concatenate([part.columns for part in parts.values()]))
+    return Scorer("several", batch, columns, Readout("several"), parts=parts)
 
 
 def _traced_scorer(metric: Metric, batch: Batch) -> Scorer:

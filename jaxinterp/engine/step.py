@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array, Float, Int
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxinterp.engine.ops import Add, Kept, OneNeuron, Op, Operand, Set
 from jaxinterp.nn import shortcuts
@@ -17,14 +18,29 @@ from jaxinterp.nn.block import Block
 from jaxinterp.nn.context import AnyArray, Context
 from jaxinterp.nn.dictionary import AFTER_AUTOENCODERS
 from jaxinterp.nn.network import STATIC, Network, Packed
+from jaxinterp.nn.products import wide
 from jaxinterp.nn.rank_one import RankOne
 from jaxinterp.nn.sharding import split_work
 from jaxinterp.nn.site import Tap
 
 # Recorded where a `OneNeuron` is applied: each slot's amount, and its unit's output vector.
 NEURON_CHANGE = "neuron_change"
+SUM = "sum:"  # starts the name under which a `SiteSum` is recorded
 
 ByPoint = dict[str, Float[Array, "prompt column *features"]]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SiteSum:
+    """Sums a site's value inside a mask, for each slot. Its stage must not narrow its slots."""
+
+    site: str = field(metadata=STATIC)
+    point: str = field(metadata=STATIC)  # where the result is recorded
+    mask: Bool[AnyArray, "prompt slot *features"]
+
+    def __call__(self, value: Array) -> Float[Array, "prompt slot"]:
+        return jnp.where(self.mask, value, 0).sum(range(2, value.ndim), wide(value.dtype))
 
 
 @jax.tree_util.register_dataclass
@@ -39,6 +55,7 @@ class Taps(Tap):
     known: ByPoint = field(default_factory=dict)
     ops: tuple[Op, ...] = ()
     record: tuple[str, ...] = field(default=(), metadata=STATIC)  # and those to record after
+    sums: tuple[SiteSum, ...] = ()
 
     unedited_values: ByPoint = field(default_factory=dict)  # for the difference form
     columns: Int[AnyArray, " slot"] | None = None  # of each slot, in those and in `known`
@@ -47,7 +64,8 @@ class Taps(Tap):
     recorded: dict[str, Any] = field(default_factory=dict)  # filled in as the stage runs
 
     def wants(self, point: str) -> bool:
-        return point in (*self.note, *self.record) or self.edits(point)
+        summed = (each.site for each in self.sums)
+        return point in (*self.note, *self.record, *summed) or self.edits(point)
 
     def edits(self, point: str) -> bool:
         return any(op.site == point for op in (*self.background, *self.ops))
@@ -61,6 +79,7 @@ class Taps(Tap):
         value = _applied(self.ops, point, value)
         if (site := point.removesuffix(AFTER_AUTOENCODERS)) in self.record:
             self.recorded[site] = value
+        self.recorded.update({each.point: each(value) for each in self.sums if each.site == site})
         return value
 
     def unedited(self, point: str) -> Array | None:

@@ -66,6 +66,7 @@ def mask(
     settings = LearningSettings.checked(steps, batch_size, optimizer, seed)
     _check(keep, goal, penalty)
     problem = make_problem(model, prompts, edit, over, metric, (), bos)
+    problem.scorer.require_logits("ji.learn.mask")
     if not problem.scorer.has_gradient:
         refuse_gradient(problem.scorer.name)
     split, cells = Split.of(problem, held_out, settings), problem.cells

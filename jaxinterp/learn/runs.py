@@ -88,6 +88,9 @@ class LearningRuns:
         if scorer.readout.kind == "kl":
             measurement = Measurement(problem.network, scorer, problem.background)
             hidden = to_host(problem.network.mesh, measurement.every_hidden(self.job, 0))
+            if scorer.readout.weights is not None:  # the other prompt's padding is no target
+                weights = scorer.readout.weights * scorer.batch.valid[order, :, None]
+                scorer = replace(scorer, readout=replace(scorer.readout, weights=weights))
             return Targets(scorer, unedited=hidden[order])
         batch, readout = scorer.batch, scorer.take(order).readout
         # The answers' teacher-forced tokens move with them. Padding has nothing to predict.

@@ -69,7 +69,7 @@ CLASSES = (
     Coverage("Union", "parts"),
     Coverage("Intersection", "parts"),
     Coverage("Complement", "part"),
-    Coverage("Metric", "name answers fn"),
+    Coverage("Metric", "name answers fn", {"where": None, "all_positions": False, "parts": None}),
     Coverage("Prompts", "items bos positions", {"spans": {}}, ignored="_index _templated"),
     Coverage("Batch", "tokens positions branch width names bos", {"spans": {}}, ignored="labels"),
     Coverage("Finished", "tokens positions branch width names bos spans prompts", ignored="labels"),
@@ -119,9 +119,10 @@ CLASSES = (
     Coverage(
         "SweepConfig",
         f"{_MODEL} prompts edit over metric method exact background bos",
-        {"columns": {}, "rule": "gradient", "dictionaries": ()},
+        {"columns": {}, "rule": "gradient", "dictionaries": (), "activation": None},
         ignored="top",
     ),
+    Coverage("ActivationConfig", "site layer head neuron feature expert position key_position"),
     Coverage(
         "EditConfig",
         "kind site layer head neuron position factor reference",

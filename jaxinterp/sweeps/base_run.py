@@ -15,9 +15,11 @@ from jaxinterp.engine import costs
 from jaxinterp.engine.forward import INPUT, Pass, Past
 from jaxinterp.engine.kept import KeptPass, take_slots
 from jaxinterp.engine.readout import Hidden, unedited_logits
+from jaxinterp.engine.scoring import Scorer
 from jaxinterp.engine.slots import FILLER, Slots
-from jaxinterp.engine.step import Taps
+from jaxinterp.engine.step import SUM, Taps
 from jaxinterp.nn.context import PAST_POINT
+from jaxinterp.nn.ends import UneditedLogits
 from jaxinterp.nn.outline import outline
 from jaxinterp.sweeps.problem import Problem
 from jaxinterp.sweeps.savings import first_column, shared_start
@@ -46,8 +48,9 @@ class WhatToKeep:
         per_column += (network.spec.layers - max(min(self.stages, default=0), 0)) * in_each_layer
         total = columns * costs.past_bytes(network) + reached * per_column
         total += problem.edit.n_bytes(columns) + problem.background.n_bytes(columns)
-        if self.difference_form and problem.scorer.needs_vocab:
-            total += 4 * min(len(problem.scorer.columns), columns) * network.spec.vocab
+        for scorer in problem.scorer.by_metric:
+            if self.difference_form and scorer.needs_vocab:
+                total += 4 * min(len(scorer.columns), columns) * network.spec.vocab
         return total + _temporaries(problem, length)
 
     def shares(self, problem: Problem, length: int, working: int) -> tuple[int, int]:
@@ -94,16 +97,19 @@ class BaseRun(KeptPass):
         points[layers] = INPUT, self._output
         for layer, (known, matrices) in self._points.items():
             points[layer] = tuple(dict.fromkeys((INPUT, *past, *known, *matrices)))
-        super().__init__(replace(run, coarse=False), points, max(run.start, start), self._is_kept)
+        run = replace(run, coarse=False, sums=self.scorer.site_sums)
+        super().__init__(run, points, max(run.start, start), self._is_kept)
 
-        self.scored_offsets = np.maximum(
-            self.scorer.columns - self.start, 0
-        )  # among the kept columns
+        self.scored_offsets = self.offsets(self.scorer)
         self.final = self.values[layers][self._output]
-        self.readout = jax.device_put(self.scorer.readout)
-        self.logits = None
-        if keep.difference_form and self.scorer.needs_vocab and not self.scorer.needs_full_batch:
-            self.logits = unedited_logits(network.unembedding, self.hidden())
+        self.sums = {
+            (stage, point): value
+            for stage, by_point in self.values.items()
+            for point, value in by_point.items()
+            if point.startswith(SUM)
+        }
+        self.readouts = [jax.device_put(each.readout) for each in self.scorer.by_metric]
+        self.logits = [self._unedited_logits(each) for each in self.scorer.by_metric]
         shared = shared_start(problem)
         self.edit = problem.edit.take(rows, (shared, self.past) if shared else None)
 
@@ -111,6 +117,10 @@ class BaseRun(KeptPass):
         """Take the cells that are to resume from this run, and say which of its values they use."""
         self.cells, self.keep = problem.cells.take(self.rows), keep
         self._points = keep.points(problem)
+
+    def offsets(self, scorer: Scorer) -> Int[np.ndarray, " scored"]:
+        """Find a metric's columns among the kept ones. Those that were skipped are padding."""
+        return np.maximum(scorer.columns - self.start, 0)
 
     def hidden(self) -> Hidden:
         """The final norm's output where the metric reads it."""
@@ -132,7 +142,15 @@ class BaseRun(KeptPass):
             unedited_values={p: kept[p] for p in matrices if difference_form and p in kept},
         )
 
+    def _unedited_logits(self, scorer: Scorer) -> UneditedLogits | None:
+        if not self.keep.difference_form or not scorer.needs_vocab or scorer.needs_full_batch:
+            return None
+        hidden = take_slots(self.final, self.offsets(scorer)[None])
+        return unedited_logits(self.network.unembedding, hidden)
+
     def _is_kept(self, stage: int, point: str) -> bool:
+        if point.startswith(SUM):
+            return True
         is_reached = stage >= min(self.keep.stages, default=self.network.spec.layers)
         is_of_matrix = is_reached and stage in self._points and point in self._points[stage][1]
         return is_of_matrix or stage in self.keep.stages or point == self._output

@@ -95,13 +95,20 @@ class _Reach:
         self.is_alone = len(edit.sites) == 1 and not background.edits
         # A user's function may move a change between positions, after the last mixer too.
         self.has_function = bool(edit.functions) or background.needs_full_batch
+        self.last_stage = scorer.last_stage(edit.network.spec.layers)
+        if scorer.activation is not None and not self.has_function:
+            # No token can change an activation at an earlier one.
+            last = np.where(scorer.activation.tokens, np.arange(width), -1).max(1, keepdims=True)
+            self.changes = {s: t & (np.arange(width + 1) <= last) for s, t in self.changes.items()}
 
     def tokens_that_matter(self, site: str, stage: int) -> Tokens:
         tokens, declared = self.changes[site], self.edit.region.layout(site).by_stage[stage]
         if stage <= 0 and declared.is_before_mixing and self.is_alone and site in self.edit.sources:
             # Here a value depends on its own token alone, which the source may have too.
             tokens = tokens & ~np.pad(self.edit.sources[site].same_tokens(), ((0, 0), (0, 1)))
-        is_last = stage >= self.edit.network.spec.layers - 1
+        if stage > self.last_stage:
+            return np.zeros_like(tokens)
+        is_last = stage >= min(self.last_stage, self.edit.network.spec.layers - 1)
         if is_last and not declared.is_read_by_later_tokens and not self.has_function:
             tokens = tokens & self.scored
         return tokens

@@ -13,25 +13,26 @@ from jaxtyping import Bool, Float, Int
 from jaxinterp.engine import costs, devices
 from jaxinterp.engine.jobs import Chunk, Job
 from jaxinterp.engine.readout import read_out
+from jaxinterp.engine.scoring import Scorer
 from jaxinterp.sweeps import tiles
 from jaxinterp.sweeps.base_run import BaseRun
 from jaxinterp.sweeps.idle import changing_cells
 from jaxinterp.sweeps.plan import Planner
-from jaxinterp.sweeps.tiles import FinalStates, Tile
+from jaxinterp.sweeps.tiles import Tile
 
 # A user's metric is scored, and stored, after at most this many cells.
 CELLS_IN_A_ROUND = 1024
 
 
 class CellResults(NamedTuple):
-    """Some cells' values on each prompt.
+    """Some cells' values on each prompt, for each metric.
 
     The last axes are the readout's numbers [answer], or for a user's metric the hidden states
     [scored, embed]. Once the metric is finished there are none.
     """
 
     cells: Int[np.ndarray, " cell"]
-    values: Float[np.ndarray, "cell prompt ..."]
+    values: list[Float[np.ndarray, "cell prompt ..."]]
 
 
 class Evaluator(Protocol):
@@ -54,11 +55,6 @@ class OneChunk:
     def __init__(self, planner: Planner, chunk: Chunk) -> None:
         self.planner, self.chunk, self.rows = planner, chunk, chunk.real_rows
 
-    def __call__(
-        self, cells: np.ndarray, done: Callable[[np.ndarray], bool], *, precise: bool = False
-    ) -> Iterator[CellResults]:
-        return self.results(cells, done, precise, tiles.score)
-
     def changing(self) -> Bool[np.ndarray, "cell prompt"]:
         return changing_cells(self.base)[:, : self.chunk.real]
 
@@ -68,12 +64,8 @@ class OneChunk:
             self.planner.problem, self.chunk.rows, self.planner.keep
         )
 
-    def results(
-        self,
-        cells: np.ndarray,
-        done: Callable[[np.ndarray], bool],
-        precise: bool,
-        finish: Callable[[BaseRun, Tile, FinalStates], jax.Array],
+    def __call__(
+        self, cells: np.ndarray, done: Callable[[np.ndarray], bool], *, precise: bool = False
     ) -> Iterator[CellResults]:
         # Finished cells are planned too, so that a resumed sweep runs the very same tiles.
         plan = self.planner.plan(self.chunk, cells, precise=precise)
@@ -82,8 +74,9 @@ class OneChunk:
         base = self.base  # the model first runs here
         stages = np.cumsum([base.network.spec.layers + 1 - tile.entry for tile in todo])
 
-        def start(tile: Tile) -> jax.Array:
-            return finish(base, tile, self.planner.runner.run(base, tile))
+        def start(tile: Tile) -> list[jax.Array]:
+            finals = self.planner.runner.run(base, tile)
+            return [tiles.score(base, tile, finals, each) for each in range(len(base.readouts))]
 
         # The next tile is under way while one is fetched, so that the device never waits.
         pending = start(todo[0])
@@ -91,8 +84,8 @@ class OneChunk:
             result = pending
             if index + 1 < len(todo):
                 pending = start(todo[index + 1])
-            values = np.asarray(result)[: self.chunk.real, : len(tile.cells)]
-            yield CellResults(tile.cells, values.swapaxes(0, 1))
+            values = [np.asarray(each)[: self.chunk.real, : len(tile.cells)] for each in result]
+            yield CellResults(tile.cells, [each.swapaxes(0, 1) for each in values])
             if not precise:
                 self.chunk.report(stages[index] / stages[-1])
 
@@ -102,14 +95,16 @@ class AllPrompts:
 
     The prompts still run in chunks. Only their last hidden states are put together, on the host,
     for one round of cells at a time. A round takes up to half the budget, and runs the unedited
-    pass again.
+    pass again. Any built-in metrics of the same sweep are scored chunk by chunk as usual.
     """
 
     def __init__(self, planner: Planner) -> None:
         self.planner, self.problem = planner, planner.problem
         self.rows = np.arange(len(planner.batch))
         network, scorer = self.problem.network, self.problem.scorer
-        entries = len(self.rows) * len(scorer.columns)
+        entries = len(self.rows) * sum(
+            len(m.columns) for m in scorer.by_metric if m.needs_full_batch
+        )
         self.cell_bytes = entries * costs.stream_bytes(network)
         self.logit_bytes = entries * 4 * network.spec.vocab
 
@@ -124,7 +119,10 @@ class AllPrompts:
             numbered = np.append(tiles.CONTROL, some).astype(int)
             share = 0 if precise else 1 / len(todo)
             # The hidden states get no name, which would keep them all through the next round.
-            yield CellResults(numbered, self._scored(self._hidden(some, precise, share)))
+            scorers = self.problem.scorer.by_metric
+            yield CellResults(
+                numbered, [*map(self._scored, scorers, self._gathered(some, precise, share))]
+            )
 
     def changing(self) -> Bool[np.ndarray, "cell prompt"]:
         def work(chunk: Chunk) -> np.ndarray:
@@ -134,25 +132,31 @@ class AllPrompts:
         # The metric may carry a change in one prompt to the others.
         return np.broadcast_to(by_prompt.any(0, keepdims=True).T, by_prompt.shape[::-1])
 
-    def _hidden(self, cells: np.ndarray, precise: bool, share: float) -> np.ndarray:
-        """Compute [prompt, control or cell, scored, embed] for cells in increasing order."""
-        planner, network = self.planner, self.problem.network
-        shape = len(self.rows), 1 + len(cells), len(self.problem.scorer.columns)
-        hidden = np.empty((*shape, network.spec.width), network.dtype)
+    def _gathered(self, cells: np.ndarray, precise: bool, share: float) -> list[np.ndarray]:
+        """Compute each metric's [prompt, control or cell, ...] for cells in increasing order."""
+        planner, shape = self.planner, (len(self.rows), 1 + len(cells))
+        gathered: list[np.ndarray] = []
 
         def work(chunk: Chunk) -> None:
-            one = OneChunk(planner, chunk)
-            for results in one.results(cells, lambda _: False, precise, tiles.hidden_states):
-                for cell, values in zip(*results, strict=True):
-                    place = 0 if cell == tiles.CONTROL else 1 + int(np.searchsorted(cells, cell))
-                    hidden[chunk.real_rows, place] = values
+            for some, by_metric in OneChunk(planner, chunk)(
+                cells, lambda _: False, precise=precise
+            ):
+                if not gathered:
+                    gathered.extend(np.empty(shape + v.shape[2:], v.dtype) for v in by_metric)
+                places = np.where(some == tiles.CONTROL, 0, 1 + np.searchsorted(cells, some))
+                for whole, values in zip(gathered, by_metric, strict=True):
+                    whole[chunk.real_rows, places[:, None]] = values
 
-        with _setting_aside(planner.job, hidden.nbytes):
+        with _setting_aside(planner.job, shape[1] * self.cell_bytes):
             planner.job.run(planner.batch.lengths, planner.need, work, share)
-        return hidden
+        return gathered
 
-    def _scored(self, hidden: np.ndarray) -> Float[np.ndarray, "cell prompt 1"]:
-        network, readout = self.problem.network, self.problem.scorer.readout
+    def _scored(
+        self, scorer: Scorer, hidden: np.ndarray
+    ) -> Float[np.ndarray, "cell prompt answer"]:
+        if not scorer.needs_full_batch:  # its numbers were computed with the tiles
+            return hidden.swapaxes(0, 1)
+        network, readout = self.problem.network, scorer.readout
         count = hidden.shape[1]
         size = min(max(self.planner.job.budget // 16 // self.logit_bytes, 1), count, 32)
         parts = []

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool
 from jaxinterp.engine import devices
 from jaxinterp.engine.forward import INPUT
 from jaxinterp.engine.ops import OneNeuron, Op
-from jaxinterp.engine.step import NEURON_CHANGE, compiled, recorded
+from jaxinterp.engine.step import NEURON_CHANGE, SUM, compiled, recorded
 from jaxinterp.nn.block import Block
 from jaxinterp.nn.context import Context, LoneSlots
 from jaxinterp.nn.rank_one import RankOne
@@ -21,6 +21,7 @@ from jaxinterp.sweeps.savings import (
     flops,
     known_points,
     may_be_idle,
+    narrows_last_layer,
     stays_rank_one,
 )
 from jaxinterp.sweeps.tiles import FinalStates, Tile, TileRunner
@@ -42,7 +43,9 @@ class ExactRunner(TileRunner):
 
     @property
     def tapped(self) -> set[str]:
-        return self.problem.background.sites if self.one_neuron else self.problem.tapped
+        problem = self.problem
+        beside_edit = problem.background.sites | problem.scorer.summed_sites
+        return beside_edit if self.one_neuron else problem.tapped
 
     def resumes_from(self, entries: set[int]) -> set[int]:
         layers = range(self.problem.network.spec.layers if self.rank_one else 0)
@@ -57,10 +60,9 @@ class ExactRunner(TileRunner):
 
     def run(self, base: BaseRun, tile: Tile) -> FinalStates:
         tile_run = _TileRun(self, base, tile)
-        x = tile_run.through(
-            tile.entry, base.network.spec.layers, base.input(tile.entry, tile_run.slots)
-        )
-        return FinalStates(x, tile_run.slots, tile_run.rank_one)
+        last = base.scorer.last_stage(base.network.spec.layers)
+        x = tile_run.through(tile.entry, last, base.input(tile.entry, tile_run.slots))
+        return FinalStates(x, tile_run.slots, tile_run.rank_one, tile_run.sums)
 
 
 class _TileRun:
@@ -72,11 +74,13 @@ class _TileRun:
         self.view = self.slots.view(base.batch)
         self.lone_slots = runner.lone_slots if min(tile.starts) == base.batch.columns - 1 else None
         self.rank_one: RankOne | None = None  # the latest stream, while it has that form
+        self.sums: dict[tuple[int, str], Array] = {}
 
     def through(self, first: int, last: int, x: Array) -> Array:
         base, stages = self.base, compiled(self.base.network, first, last)
         for stage, output, context in forward(stages, x, self._context):
             x = output
+            self.sums |= {(stage, p): v for p, v in recorded(context).items() if p.startswith(SUM)}
             if context.keep is not None:
                 self.slots = self.slots.take(np.asarray(context.keep))
             if self.runner.rank_one and NEURON_CHANGE in recorded(context):
@@ -120,6 +124,6 @@ class _TileRun:
     def _kept(self) -> np.ndarray | None:
         """List the slots that the last layer must compute, or give None for all."""
         size = self.tile.most_cells * len(self.base.scorer.columns)
-        if size >= len(self.slots) or self.base.runs_all_columns:
+        if size >= len(self.slots) or not narrows_last_layer(self.runner.problem):
             return None
         return np.resize(self.base.scored_slots(self.slots), size)

@@ -14,7 +14,7 @@ from jaxinterp.engine import costs
 from jaxinterp.engine.jobs import Chunk, Job, MemoryNeed
 from jaxinterp.engine.ops import Op
 from jaxinterp.engine.readout import VOCAB_BLOCK, AnyHidden
-from jaxinterp.engine.scoring import Scorer, metric_with_gradient
+from jaxinterp.engine.scoring import Scorer, metric_on_host, metric_with_gradient
 from jaxinterp.engine.step import Slope, Taps
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.outline import outline
@@ -70,6 +70,10 @@ def estimate_cells(
         base = BaseRun(problem, chunk.rows, _keep(problem))
         if seed is not None:
             seeds = [_Seed(seed.baseline[chunk.rows], seed.gradient[chunk.rows])]
+        elif base.scorer.activation is not None:  # whose gradient joins at the stages that it reads
+            sums = base.scorer.activation.at_slots(base.sums, base.scored_offsets)
+            baseline = metric_on_host(network, base.scorer, sums, None)
+            seeds = [_Seed(baseline, jnp.zeros_like(base.hidden()))]
         else:
             seeds = [_seed(network, part, base.hidden()) for part in _linear_parts(base.scorer)]
         changes = [_effects(base, changing, each.gradient, rule)[:, : chunk.real] for each in seeds]

@@ -44,7 +44,10 @@ def metric_digest(scorer: Scorer) -> str:
     readout = scorer.readout
     fn = None if readout.fn is None else readout.fn.fn
     answers = None if readout.targets is None else np.where(readout.weights, readout.targets, -1)
-    return f"{scorer.name} {digest([fn, answers])}"
+    later: list[object] = [_selection(each.region.selection) for each in scorer.activations]
+    if readout.kind == "kl" and readout.weights is not None:
+        later.append("all positions")
+    return f"{scorer.name} {digest([fn, answers, *later])}"
 
 
 def selection_digest(selection: Selection) -> str:

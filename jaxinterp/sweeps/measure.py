@@ -1,5 +1,8 @@
 """`ji.measure` and `ji.score`: a metric under one set of edits, from one plain pass."""
 
+from collections.abc import Mapping
+from typing import overload
+
 import jax
 import numpy as np
 import xarray as xr
@@ -8,45 +11,71 @@ from jaxtyping import Array, Float, Int
 from jaxinterp.engine.jobs import Chunk, open_job
 from jaxinterp.engine.measurement import Measurement
 from jaxinterp.engine.readout import Hidden
-from jaxinterp.engine.scoring import metric_on_host
+from jaxinterp.engine.scoring import Scorer, metric_on_host
 from jaxinterp.engine.steady import steady_shapes
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import PromptsLike
-from jaxinterp.metrics import MetricLike
+from jaxinterp.metrics import MetricLike, as_one
 from jaxinterp.model.api import Edits, Model, codec
 from jaxinterp.nn.products import wide
 from jaxinterp.nn.sharding import replicate, to_host
 from jaxinterp.sweeps.problem import report_not_finite
+from jaxinterp.sweeps.several import as_dataset, check_names
 
 
+@overload
 def measure(
-    model: Model, prompts: PromptsLike, *edits: Edits, metric: MetricLike, bos: bool | None = None
-) -> xr.DataArray:
-    """The metric for each prompt, after the edits in order. `kl` compares with no edit at all."""
+    model: Model, prompts: PromptsLike, *edits: Edits, metric: MetricLike, bos: bool | None = ...
+) -> xr.DataArray: ...
+@overload
+def measure(
+    model: Model,
+    prompts: PromptsLike,
+    *edits: Edits,
+    metric: Mapping[str, MetricLike],
+    bos: bool | None = ...,
+) -> xr.Dataset: ...
+def measure(
+    model: Model,
+    prompts: PromptsLike,
+    *edits: Edits,
+    metric: MetricLike | Mapping[str, MetricLike],
+    bos: bool | None = None,
+) -> xr.DataArray | xr.Dataset:
+    """The metric for each prompt, after the edits in order. `kl` compares with no edit at all.
+
+    A dict of metrics gives a Dataset with a variable for each, from the same pass.
+    """
     coder, network = codec(model), model.network
-    measurement = Measurement.of(network, coder, prompts, edits, metric, bos)
-    scorer, need = measurement.scorer, measurement.need
+    measurement = Measurement.of(network, coder, prompts, edits, as_one(metric), bos)
+    scorer = measurement.scorer
+    check_names(scorer.parts)
 
-    def hidden(chunk: Chunk, edited: bool = True) -> Hidden:
-        states = measurement.hidden(chunk.rows, edited=edited)
-        _refuse_traced(states)
-        return states
+    def read_out(part: Scorer, edited: Hidden, unedited: Hidden | None) -> np.ndarray:
+        _refuse_traced(edited)
+        if part.needs_full_batch:  # it is scored once the hidden states of all prompts are known
+            return to_host(network.mesh, edited)
+        return metric_on_host(network, part, edited, unedited)
 
-    def scored(chunk: Chunk) -> np.ndarray:
-        unedited = hidden(chunk, edited=False) if measurement.compares else None
-        return metric_on_host(network, scorer.take(chunk.rows), hidden(chunk), unedited)
+    def work(chunk: Chunk) -> list[np.ndarray]:
+        parts = scorer.take(chunk.rows).by_metric
+        unedited: list[Hidden] | list[None] = [None] * len(parts)
+        if measurement.compares:
+            unedited = measurement.hidden_by_metric(chunk.rows, edited=False)
+        return list(map(read_out, parts, measurement.hidden_by_metric(chunk.rows), unedited))
 
     with open_job(network, "measure") as job:
-        if scorer.needs_full_batch:
-            lengths = scorer.batch.lengths
-            every = job.gather(lengths, need, lambda chunk: to_host(network.mesh, hidden(chunk)))
-            values = metric_on_host(network, scorer, every, None)
-        else:
-            values = job.gather(scorer.batch.lengths, need, scored)
-    values = values.astype(wide(network.dtype))
-    report_not_finite(values, True, scorer.name)
-    coords = scorer.batch.coordinates
-    return xr.DataArray(values, coords, ("prompt",), scorer.name, {"metric": scorer.name})
+        chunks = list(job.map(scorer.batch.lengths, measurement.need, work))
+    order, results = np.concatenate([chunk.real_rows for chunk, _ in chunks]).argsort(), []
+    for number, part in enumerate(scorer.by_metric):
+        values = np.concatenate([each[number][: chunk.real] for chunk, each in chunks])[order]
+        if part.needs_full_batch:
+            values = metric_on_host(network, part, values, None)
+        values = values.astype(wide(network.dtype))
+        report_not_finite(values, True, part.name)
+        coords = part.batch.coordinates
+        results.append(xr.DataArray(values, coords, ("prompt",), part.name, {"metric": part.name}))
+    return as_dataset(dict(zip(scorer.parts, results, strict=True))) if scorer.parts else results[0]
 
 
 def score(

@@ -20,6 +20,7 @@ from jaxinterp.nn.sharding import to_host
 from jaxinterp.nn.spec import Weights
 from jaxinterp.sweeps.ledger import Ledger
 from jaxinterp.sweeps.plan import RERUN_TILES, Planner
+from jaxinterp.sweeps.problem import Problem
 
 ENOUGH_PROMPTS = 16  # after so many, a chunk is run again only if its effects are larger
 FEWEST_ENTRIES = 48  # to run again, if that takes at most MOST_CELLS
@@ -71,6 +72,7 @@ def plan_rerun(planner: Planner, todo: np.ndarray, effects: Entries) -> tuple[Pl
 
 def by_prompt(
     rerun: Planner,
+    problem: Problem,
     effects: Entries,
     errors: Entries,
     live: Bool[np.ndarray, "cell prompt"],
@@ -79,11 +81,12 @@ def by_prompt(
     """Numbers whose root mean square is the error of the `live` entries.
 
     Args:
+        problem: That of the one metric whose error this is.
         errors: NaN where an entry was not run again.
         switched_off: The entries whose features are off in the second run, as happens at the edge
             of a top k. Their whole effect is in doubt.
     """
-    problem, sizes, live = rerun.problem, _squares(effects), live & np.isfinite(effects)
+    sizes, live = _squares(effects), live & np.isfinite(effects)
     growth = 1 + sizes * problem.scorer.is_relative  # an exponential's error grows as it does
     measured = np.isfinite(errors) & live & ~switched_off
     edges = np.unique(np.sort(sizes[measured])[::-1][GROUP_SIZE - 1 :: GROUP_SIZE])[1:]

@@ -135,10 +135,12 @@ class Planner:
 
     def _readout_bytes(self) -> int:
         """For one cell of one prompt: copies of its hidden states, and a block of its logits."""
-        scorer, network = self.problem.scorer, self.problem.network
-        reads_blocks = scorer.needs_vocab and not scorer.needs_full_batch
-        logits = scorer.readout.logit_bytes(network, difference_form=self.keep.difference_form)
-        return len(scorer.columns) * (8 * network.spec.width + reads_blocks * logits)
+        network, total = self.problem.network, 0
+        for scorer in self.problem.scorer.by_metric:
+            reads_blocks = scorer.needs_vocab and not scorer.needs_full_batch
+            logits = scorer.readout.logit_bytes(network, difference_form=self.keep.difference_form)
+            total += len(scorer.columns) * (8 * network.spec.width + reads_blocks * logits)
+        return total
 
     def _slot_counts(self, chunk: Chunk, longest: int, room: int) -> range:
         """The sizes that a tile may have, when one prompt's temporaries may take `room`."""

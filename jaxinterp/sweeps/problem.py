@@ -36,6 +36,7 @@ class Problem:
         edit: The swept edit, as a whole. `cells` says which part of it each cell applies.
         background: The edits that apply first in every cell, and in the baseline.
         scorer: The metric, with the batch of prompts and their teacher-forced answers.
+        parts: With several metrics, the problem of each. This one then computes them together.
     """
 
     network: Network
@@ -43,6 +44,11 @@ class Problem:
     background: BoundEdits
     scorer: Scorer
     cells: Cells
+    parts: tuple["Problem", ...] = ()
+
+    @property
+    def by_metric(self) -> tuple["Problem", ...]:
+        return self.parts or (self,)
 
     @property
     def has_function(self) -> bool:
@@ -56,8 +62,8 @@ class Problem:
 
     @property
     def tapped(self) -> set[str]:
-        """The sites that any of its edits touches."""
-        return {*self.edit.sites, *self.background.sites}
+        """The sites that any of its edits touches, or that its metric reads."""
+        return {*self.edit.sites, *self.background.sites, *self.scorer.summed_sites}
 
     @property
     def rewritten(self) -> set[str]:
@@ -126,7 +132,9 @@ def make_problems(
     listed = [list_cells(each, over, may_be_one=bool(axis)) for each in selected]
     _require_same_cells(axis, listed)
     advice = "Sweep fewer prompts, pass per_prompt=False, or narrow the selection."
-    n_bytes = (8 if per_prompt else 2) * sum(map(len, listed)) * len(prompts)
+    n_bytes = (
+        (8 if per_prompt else 2) * sum(map(len, listed)) * len(prompts) * len(scorer.by_metric)
+    )
     costs.require_room(n_bytes, "The result", advice, on_device=False)
     fixed, problems = bind_all(network, coder, scorer.batch, as_edits(background)), []
     for each, cells in zip(selected, listed, strict=True):
@@ -135,9 +143,23 @@ def make_problems(
         bound = resolve_values(
             each, coder, cells.regions, tokens, prompt_only=cells.sweeps("position")
         )
-        cells = find_changes(cells, bound, fixed, scorer)
-        problems.append(Problem(network, bound, fixed, scorer, cells))
+        parts = [
+            Problem(network, bound, fixed, part, find_changes(cells, bound, fixed, part))
+            for part in scorer.by_metric
+        ]
+        problems.append(_of_all_metrics(scorer, parts) if scorer.parts else parts[0])
     return axis, problems
+
+
+def _of_all_metrics(scorer: Scorer, parts: Sequence[Problem]) -> Problem:
+    """Make the problem that computes each cell from where the first of its metrics needs it."""
+    cells = replace(
+        parts[0].cells,
+        entry=np.min([part.cells.entry for part in parts], 0),
+        start=np.min([part.cells.start for part in parts], 0),
+        live=np.any([part.cells.live for part in parts], 0),
+    )
+    return replace(parts[0], scorer=scorer, cells=cells, parts=tuple(parts))
 
 
 def joined(axis: EditAxis, problems: Sequence[Problem]) -> Problem:
@@ -150,7 +172,8 @@ def joined(axis: EditAxis, problems: Sequence[Problem]) -> Problem:
         live=np.concatenate([problem.cells.live for problem in problems]),
         measured=np.concatenate([problem.cells.measured for problem in problems]),
     )
-    return replace(problems[0], cells=cells)
+    by_metric = zip(*(problem.parts for problem in problems), strict=True)
+    return replace(problems[0], cells=cells, parts=tuple(joined(axis, each) for each in by_metric))
 
 
 def by_edit(cells: np.ndarray, problems: Sequence[Problem]) -> list[np.ndarray]:

@@ -25,19 +25,21 @@ def flops(problem: Problem, live: Bool[np.ndarray, " cell"] | None = None) -> tu
     if problem.runs_all_columns:
         slots[:] = batch.columns
     from_site = declared.by_layer(lambda b: shortcuts.token_flops(b, known_points(problem, b)))
-    layers, unembed = declared.layer_flops, 2 * spec.width * spec.vocab
+    is_run = np.arange(spec.layers) <= problem.scorer.last_stage(spec.layers)
+    layers, unembed = declared.layer_flops * is_run, 2 * spec.width * spec.vocab
 
     def of_stage(by_layer: np.ndarray | list[int], stage: np.ndarray) -> np.ndarray:
         return np.pad(by_layer, (1, 2))[stage + 1]
 
     # At the slots that are not scored, the last layer computes only what later tokens read.
     final, before_last = np.minimum(slots, scored), entry < spec.layers - 1
-    past = declared.blocks[-1].mixer.past_flops if declared.blocks else 0
+    final = slots if _sums_last_layer(problem) else final
+    past = declared.blocks[-1].mixer.past_flops * is_run[-1] if declared.blocks else 0
     between = np.cumsum(np.append(layers[:-1], 0)[::-1])[::-1]  # from a layer up to the last
     later = of_stage(between, entry + 1) * slots
     later += before_last * (slots * past + final * (layers[-1] - past))
     at_entry = of_stage(from_site, entry) * np.where(before_last, slots, final)
-    readout = scored * unembed * problem.scorer.needs_vocab
+    readout = unembed * sum(len(m.columns) * m.needs_vocab for m in problem.scorer.by_metric)
     if stays_rank_one(problem):
         shared = 1 - 1 / len(batch)
         first = declared.by_layer(lambda b: sum(m.flops for _, m in shortcuts.stream_readers(b)))
@@ -47,7 +49,7 @@ def flops(problem: Problem, live: Bool[np.ndarray, " cell"] | None = None) -> tu
         is_log_prob = problem.scorer.readout.kind == "log_prob"
         readout = readout * (1 - shared * is_log_prob * (entry == spec.layers - 1))
     needed = (later + at_entry + readout).sum() * len(batch) + unedited_flops(problem)
-    plain = len(cells) * batch.columns * (layers.sum() + unembed)
+    plain = len(cells) * batch.columns * (declared.layer_flops.sum() + unembed)
     return float(needed), float(plain) * len(batch)
 
 
@@ -102,6 +104,15 @@ def known_points(problem: Problem, block: Block) -> tuple[str, ...]:
     return tuple(point for point in points if point not in problem.rewritten)
 
 
+def narrows_last_layer(problem: Problem) -> bool:
+    """Whether the last layer may leave out the slots that are not scored."""
+    return not problem.runs_all_columns and not _sums_last_layer(problem)
+
+
+def _sums_last_layer(problem: Problem) -> bool:
+    return any(stage >= problem.network.spec.layers - 1 for stage in problem.scorer.summed_stages)
+
+
 def may_be_idle(problem: Problem) -> bool:
     """Whether the cells edit only features or experts, in a way that can leave a 0 as it is."""
     if problem.has_function or problem.edit.edit.kind in ("add", "noise"):
@@ -119,6 +130,8 @@ def edits_one_neuron(problem: Problem) -> bool:
         return False
     if written in problem.background.sites:
         return False  # a transcoder writes before that edit, and the row would be added after it
+    if problem.scorer.summed_stages & set(edit.region.stages[site]):
+        return False  # the metric may read the edited unit, which this form never writes out
     if edit.edit.kind == "noise":  # which is drawn a whole token at a time
         return False
     return cells.sweeps("layer") or len(edit.region.stages[site]) == 1

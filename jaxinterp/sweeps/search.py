@@ -177,7 +177,7 @@ class _Patcher:
         runner.skips_idle &= problem is self.problem
         runner.base_run = self._base_run
         # The bar cannot know how many rounds there will be, so each takes a part of what is left.
-        live = run_cells(runner, cells, ledger, self.job, self.chunk, self.job.share_left / 2)
+        live = run_cells(runner, cells, [ledger], self.job, self.chunk, self.job.share_left / 2)
         is_run = np.isin(np.arange(len(live)), cells) & live.any(1)
         self.flops += flops(problem, is_run)[0] - unedited_flops(problem)
         return ledger.progress.values[cells] - ledger.progress.baseline

@@ -44,25 +44,27 @@ def run_parts(
     every_part: list[range],
     runner: TileRunner,
     todo: np.ndarray,
-    ledger: Ledger,
+    ledgers: Sequence[Ledger],
     job: Job,
     most_cells: int | None,
     share: float,
 ) -> Bool[np.ndarray, "cell part"]:
-    """`run_cells` for a ledger of `template`'s shape. A part is live if any of its prompts is."""
+    """`run_cells` for ledgers of `template`'s shape. A part is live if any of its prompts is."""
     problem = runner.problem
     live = np.stack([problem.cells.live[:, p.start : p.stop].any(1) for p in every_part], 1)
     cells = np.union1d(todo, np.flatnonzero(~problem.cells.live.any(1)))
     entries = (cells[:, None] * len(SUMS) + np.arange(len(SUMS))).ravel()
     for index, part in enumerate(every_part):
-        if ledger.progress.done[entries, index].all():
+        if all(ledger.progress.done[entries, index].all() for ledger in ledgers):
             continue
-        by_prompt = Ledger.empty(problem.template[..., part.start : part.stop], first=part.start)
-        in_part = run_cells(runner, todo, by_prompt, job, most_cells, share / len(every_part))
+        blank, column = problem.template[..., part.start : part.stop], np.array([index])
+        by_metric = [Ledger.empty(blank, first=part.start) for _ in ledgers]
+        in_part = run_cells(runner, todo, by_metric, job, most_cells, share / len(every_part))
         live[:, index] = in_part.any(1)
-        column, noise = np.array([index]), np.array([pooled(by_prompt.progress.noise)])
-        ledger.write_baseline(column, by_prompt.progress.baseline.mean(keepdims=True), noise)
-        ledger.write(entries, column, _sums(problem, by_prompt, cells, part).reshape(-1, 1))
+        for ledger, by_prompt in zip(ledgers, by_metric, strict=True):
+            noise = np.array([pooled(by_prompt.progress.noise)])
+            ledger.write_baseline(column, by_prompt.progress.baseline.mean(keepdims=True), noise)
+            ledger.write(entries, column, _sums(problem, by_prompt, cells, part).reshape(-1, 1))
     return live
 
 

@@ -10,7 +10,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxinterp.engine.activations import Sums
 from jaxinterp.engine.readout import Hidden, Numbers, Readout
+from jaxinterp.engine.scoring import Scorer
 from jaxinterp.engine.slots import FILLER, Slots
 from jaxinterp.nn.block import Block
 from jaxinterp.nn.context import Stream
@@ -48,6 +50,7 @@ class FinalStates(NamedTuple):
     hidden: Stream
     slots: Slots
     rank_one: RankOne | None = None  # that norm's input again, if it is still of rank one
+    sums: Sums | None = None  # at all of the tile's slots, for the metrics of activations
 
 
 class TileRunner:
@@ -89,31 +92,52 @@ class TileRunner:
         raise NotImplementedError
 
 
-def hidden_states(base: BaseRun, tile: Tile, finals: FinalStates) -> Hidden:
-    """Pick each cell's final hidden states at the scored columns, for a user's metric."""
-    return _picked(base.network.mesh, base.final, finals.hidden, _picks(base, tile, finals.slots))
+def score(base: BaseRun, tile: Tile, finals: FinalStates, metric: int = 0) -> Numbers | Hidden:
+    """Start computing one metric's raw numbers for each cell of a tile.
 
-
-def score(base: BaseRun, tile: Tile, finals: FinalStates) -> Numbers:
-    """Start computing the readout's numbers for each cell of a tile."""
-    rank_one = finals.rank_one if base.readout.kind == "log_prob" else None
-    picks = _picks(base, tile, finals.slots)
-    states = _States(base.final, base.scored_offsets, finals.hidden, picks, rank_one)
-    before = base.logits if tile.difference_form else None
+    A user's metric must see all prompts at once, so for that it gives the final hidden states.
+    """
+    scorer, readout = base.scorer.by_metric[metric], base.readouts[metric]
+    if scorer.activation is not None:
+        terms, edited = scorer.activation.terms(base.sums), finals.sums or {}
+        slots = base.slots(tile.starts, tile.n_slots)
+        # A stage before the tile's entry was not run, and has the unedited run's sums.
+        pairs = [(unedited, edited.get(key)) for key, unedited in terms.items()]
+        columns, picks = slots.columns - base.start, _picks(base, scorer, tile, slots)
+        return _score_sums(base.network.unembedding, readout, pairs, columns, picks)
+    picks = _picks(base, scorer, tile, finals.slots)
+    if scorer.needs_full_batch:
+        return _picked(base.network.mesh, base.final, finals.hidden, picks)
+    rank_one = finals.rank_one if readout.kind == "log_prob" else None
+    states = _States(base.final, base.offsets(scorer), finals.hidden, picks, rank_one)
+    before = base.logits[metric] if tile.difference_form else None
     final = None if rank_one is None else base.network.final
-    return compiled_score(final, base.network.unembedding, base.readout, states, before)
+    return compiled_score(final, base.network.unembedding, readout, states, before)
 
 
-def _picks(base: BaseRun, tile: Tile, slots: Slots) -> np.ndarray:
+def _picks(base: BaseRun, scorer: Scorer, tile: Tile, slots: Slots) -> np.ndarray:
     """[cell, scored]: an index into the unedited run's columns followed by the tile's slots.
 
     A scored column that lies before a cell's first is unchanged, so the unedited run has it.
     """
-    scored_slots = base.scored_slots(slots)
-    picks = np.tile(base.scored_offsets, (tile.most_cells, 1))
-    which = np.searchsorted(base.scorer.columns, slots.columns[scored_slots])
+    scored_slots = np.flatnonzero(np.isin(slots.columns, scorer.columns) & (slots.run != FILLER))
+    picks = np.tile(base.offsets(scorer), (tile.most_cells, 1))
+    which = np.searchsorted(scorer.columns, slots.columns[scored_slots])
     picks[slots.run[scored_slots], which] = base.final.shape[1] + scored_slots
     return picks
+
+
+@jax.jit
+def _score_sums(
+    unembedding: Packed[Unembedding],
+    readout: Readout,
+    terms: list[tuple[Float[Array, "prompt column"], Float[Array, "prompt slot"] | None]],
+    columns: Int[np.ndarray, " slot"],
+    picks: Int[np.ndarray, "cell scored"],
+) -> Numbers:
+    joined = [jnp.hstack([old, old[:, columns] if new is None else new]) for old, new in terms]
+    sums = jnp.stack(joined).sum(0)[:, picks, None]
+    return replicate(unembedding.mesh, readout(unembedding.unpack(), sums, sums))
 
 
 class _States(NamedTuple):
