@@ -31,6 +31,7 @@ from .model.api import Model as Model
 from .model.api import load as load
 from .model.wrapping import wrap as wrap
 from .nn.site import Site as Site
+from .storage.corpus import open_recording as open_recording
 from .sweeps.api import sweep as sweep
 from .sweeps.attribution import attribute as attribute
 from .sweeps.measure import measure as measure

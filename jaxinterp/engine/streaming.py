@@ -34,6 +34,7 @@ def parts(codec: Codec, texts: Any, truncate: bool | int, bos: bool | None) -> I
     if not isinstance(truncate, int | np.integer) or not (truncate is False or truncate >= 1):
         raise InputError(f"truncate={truncate!r} must be True, False or a number of tokens.")
     is_unpadded = False  # whether an attention mask has said so
+    is_chat = False  # a chat template's choice of BOS says nothing about plain text beside it
     if isinstance(texts, Prompts | str | Mapping) or is_named(texts):
         prompts = as_prompts(texts, bos)
         if prompts.positions or prompts.spans:
@@ -44,6 +45,7 @@ def parts(codec: Codec, texts: Any, truncate: bool | int, bos: bool | None) -> I
             yield Part(codec.batch(prompts), np.arange(len(prompts)))
             return
         texts, bos, is_unpadded = prompts.items, prompts.bos, prompts._masked
+        is_chat = prompts._templated
     if not isinstance(texts, Iterable):
         raise InputError(f"The texts are {texts!r:.80}. Give a list or an iterator of them.")
     limit = context if isinstance(truncate, bool) else min(int(truncate), context)
@@ -59,7 +61,7 @@ def parts(codec: Codec, texts: Any, truncate: bool | int, bos: bool | None) -> I
                 f"context of {context}. Shorten it, or give truncate=True."
             )
         if lengths.any():
-            batch = Batch.of([row[:limit] for row in rows if row])
+            batch = Batch.of([row[:limit] for row in rows if row], bos=None if is_chat else bos)
             yield Part(batch, first + np.flatnonzero(lengths))
         first += len(items)
 

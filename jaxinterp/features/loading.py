@@ -63,6 +63,7 @@ def load(
         training = replace(training, model="")
     if site is not None:
         training = replace(training, is_norm_hook_known=True)
+    centre = contents.arguments.get("centre") if centre is None else centre
     if centre is None:
         centre = bool(training.centred) and (site or contents.site) in CENTRED_POINTS
     else:

@@ -19,6 +19,7 @@ from jaxinterp.interventions.sites import hook_name
 from jaxinterp.loading.config import Config, read_json
 from jaxinterp.nn.attaching import NEAREST_SITE
 from jaxinterp.nn.dictionary import MLP_NORMALIZED, POINTS
+from jaxinterp.nn.dictionary_saving import ALWAYS_CENTRED, NORMALIZATIONS
 from jaxinterp.nn.provenance import Training
 
 WEIGHTS = "sae_weights.safetensors"
@@ -27,7 +28,7 @@ _ARCHITECTURES = (
     *("transcoder", "skip_transcoder", "jumprelu_transcoder", "jumprelu_skip_transcoder"),
     *("topk_transcoder", "topk_skip_transcoder"),
 )
-_NORMALIZATIONS = {"none": "none", "constant_norm_rescale": "rms", "layer_norm": "layer_norm"}
+_NORMALIZATIONS = {theirs: ours for ours, theirs in NORMALIZATIONS.items()}
 _EARLIER_KEYS = {
     "hook_point": "hook_name",
     "hook_point_head_index": "hook_head_index",
@@ -73,6 +74,8 @@ def read(folder: Path, path: str) -> DictionaryFiles:
         if name in arrays and not np.allclose(arrays.take(name, size), 1):
             raise unsupported(arrays.path, name, "not 1", "Fold it into W_dec, and remove it.")
     arrays.require_all_taken()
+    if config.flag(ALWAYS_CENTRED, False):
+        found["centre"] = True
 
     reads = _place(config, "hook_name")
     writes = [_place(config, "hook_name_out")] if transcodes else []

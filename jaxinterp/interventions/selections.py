@@ -1,6 +1,6 @@
 """Selections: which entries of which sites to read, edit or sweep."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from jaxinterp.interventions.arrays import NamedArray, is_named, sizes
 from jaxinterp.interventions.prompts import GENERATED, WHOLE_PROMPT
 
 Index = int | Sequence[int] | np.ndarray | jax.Array | None
+Pairs = Iterable[Sequence[int]] | np.ndarray | jax.Array | None
 Position = int | str | NamedArray
 
 _BEFORE_NORM = {"q": "q_unnormed", "k": "k_unnormed"}
@@ -107,6 +108,8 @@ def at(
     feature: Index = None,
     key_position: Index | Position | Sequence[Position] = None,
     mask: NamedArray | None = None,
+    heads: Pairs = None,
+    neurons: Pairs = None,
     **other_axes: Index,
 ) -> Selection:
     """Select part of a site: `at("z", layer=9, head=[6, 9], position=-1)`.
@@ -117,6 +120,9 @@ def at(
     for all the others. `key_position` names the tokens that "scores" and "pattern" attend to.
     `feature` is the axis of a dictionary, whose site `Model.attach` names. Any other axis that a
     site declares is given by its name in the same way, as in `embed=range(8)`.
+
+    `heads=[(9, 6), (10, 0)]` selects (layer, head) pairs, in place of `layer` and `head`, and
+    `neurons` selects (layer, neuron) pairs. Either is the union of one `at` for each layer.
 
     `mask` is a boolean NamedArray over any of the site's axes, at their full size. Along `position`
     it counts each prompt's own tokens from the start. One that has a `prompt` axis, or was computed
@@ -131,6 +137,12 @@ def at(
     indices, single = {}, []
     given: dict[str, Any] = {"layer": layer, "position": position, "head": head, "neuron": neuron}
     given |= {"feature": feature, "key_position": key_position, **other_axes}
+    if heads is not None and neurons is not None:
+        raise InputError("No site has both heads and neurons. Join two selections with |.")
+    if heads is not None:
+        return _at_pairs(name, "head", heads, given | {"mask": mask})
+    if neurons is not None:
+        return _at_pairs(name, "neuron", neurons, given | {"mask": mask})
     for axis, value in given.items():
         if axis in other_axes:
             sites.check_axis(axis)
@@ -145,6 +157,44 @@ def at(
     if site in _BEFORE_NORM and name != site:
         object.__setattr__(selection, "by_hook_name", True)
     return selection
+
+
+def _at_pairs(site: str, axis: str, pairs: Any, others: dict[str, Any]) -> Selection:
+    """Select (layer, unit) pairs layer by layer, so each is checked against its layer's size."""
+    if others["layer"] is not None or others[axis] is not None:
+        raise InputError(
+            f"{axis}s= names the layers and the {axis}s. Leave out layer= and {axis}=, and give "
+            "the site by a name that has no layer in it."
+        )
+    if isinstance(pairs, jax.core.Tracer):
+        raise InputError(f"This {axis}s= is traced and cannot be checked. Use mask= instead.")
+    by_layer: dict[int, set[int]] = {}
+    for pair in pairs if np.iterable(pairs) else [pairs]:
+        pair = pair.tolist() if isinstance(pair, np.ndarray | jax.Array) else pair
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InputError(
+                f"{axis}s= takes (layer, {axis}) pairs, such as [(9, 6), (10, 0)], but has "
+                f"{pair!r:.80}. For the same {axis}s in every layer, use {axis}=."
+            )
+        by_layer.setdefault(_index("layer", pair[0]), set()).add(_index(axis, pair[1]))
+    if not by_layer:
+        raise InputError(f"{axis}s= selects nothing. Give at least one (layer, {axis}) pair.")
+    parts = [
+        at(site, **others | {"layer": [layer], axis: sorted(by_layer[layer])})
+        for layer in sorted(by_layer)
+    ]
+    return parts[0] if len(parts) == 1 else Union(tuple(parts))
+
+
+def named_arrays(selection: Selection) -> list[NamedArray]:
+    """List a selection's masks, and the positions that it gives for each prompt."""
+    if isinstance(selection, Complement):
+        return named_arrays(selection.part)
+    if isinstance(selection, Union | Intersection):
+        return [array for part in selection.parts for array in named_arrays(part)]
+    assert isinstance(selection, At)
+    positions = [item for axis in sites.TOKEN_AXES for item in selection.indices.get(axis, ())]
+    return [item for item in (*positions, selection.mask) if is_named(item)]
 
 
 def with_hooks_before_norm(selection: Selection) -> Selection:

@@ -1,7 +1,7 @@
 """The model as users hold it: a Flax module that runs, records and generates under edits."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxinterp.engine import recording
 from jaxinterp.engine.binding import BoundEdits, bind_all
 from jaxinterp.engine.continuations import Continuation, GenerationOptions, continue_prompts
+from jaxinterp.engine.corpus import record_corpus
 from jaxinterp.engine.derivatives import site_gradients
 from jaxinterp.errors import InputError
 from jaxinterp.interventions import sites
@@ -114,11 +115,13 @@ class Model(nnx.Module):
 
     def record(
         self,
-        prompts: PromptsLike,
+        prompts: PromptsLike | Iterable[str] | Iterable[Sequence[int]],
         where: Selection,
         *edits: Edits,
         bos: bool | None = None,
         labelled: bool = False,
+        store: str | PathLike[str] | None = None,
+        truncate: bool | int = False,
     ) -> Any:
         """The selection's values as a NamedArray, or a dict of them if it spans several sites.
 
@@ -127,7 +130,19 @@ class Model(nnx.Module):
 
         `labelled` gives an xarray.DataArray instead, with the model's indices and a `token`
         coordinate. It is NaN at padding and outside the selection.
+
+        With `store`, a folder, the prompts may be any iterable and the values go to disk. The
+        result is a lazy xarray.DataArray over `token`, with no padding and the coordinates
+        `prompt`, `position` and `text`. The same call resumes it. `truncate=128` keeps each text's
+        first 128 tokens, and `truncate=True` as many as the model's context holds.
         """
+        if store is not None:
+            given = prompts, as_selection(where), as_edits(edits)
+            return record_corpus(
+                self.network, codec(self), *given, store=store, truncate=truncate, bos=bos
+            )
+        if truncate is not False:
+            raise InputError("truncate= cuts the texts of a stored recording. Give store= too.")
         return self._presented(self._record(prompts, where, edits, bos, average=False), labelled)
 
     def record_mean(

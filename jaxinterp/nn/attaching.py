@@ -1,6 +1,7 @@
 """Define `Dictionary`, which users hold, and attach one to a network as a new site."""
 
 import math
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from jaxtyping import ArrayLike, Float
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.interventions import sites
 from jaxinterp.nn.dictionary import ATTN_UNNORMED, MLP_NORMALIZED, MLP_UNNORMED, POINTS
+from jaxinterp.nn.dictionary_saving import save_dictionary
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.norm import NoNorm
 from jaxinterp.nn.outline import outline
@@ -113,6 +115,13 @@ class Dictionary:
     @property
     def layer(self) -> int:
         return self.coding.layer
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a folder in SAELens's format, which `features.load` reads.
+
+        The folder must be new or empty, or hold an earlier save and nothing else.
+        """
+        save_dictionary(folder, self.coding, self.weights, self.training)
 
     def __repr__(self) -> str:
         return f"Dictionary({summary(self.coding)} of layer {self.layer})"
