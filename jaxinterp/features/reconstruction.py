@@ -66,7 +66,8 @@ def quality(
     if batch.lengths.min() < 2:
         raise InputError(f"Prompt {batch.lengths.argmin()} has one token, so it has no loss.")
     codings.sort(key=lambda coding: coding.layer)
-    need, work = (partial(each, network, batch, codings) for each in (_need, _chunk_sums))
+    need = partial(_need, network, batch, codings)
+    work = partial(_chunk_sums, network, batch, codings)
     totals: list[_Sums] = []
     with open_job(network, "quality") as job:
         for _, sums in job.map(batch.lengths, need, work):

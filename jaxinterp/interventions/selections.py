@@ -179,10 +179,10 @@ def _at_pairs(site: str, axis: str, pairs: Any, others: dict[str, Any]) -> Selec
         by_layer.setdefault(_index("layer", pair[0]), set()).add(_index(axis, pair[1]))
     if not by_layer:
         raise InputError(f"{axis}s= selects nothing. Give at least one (layer, {axis}) pair.")
-    parts = [
-        at(site, **others | {"layer": [layer], axis: sorted(by_layer[layer])})
-        for layer in sorted(by_layer)
-    ]
+    parts = []
+    for layer in sorted(by_layer):
+        indices: dict[str, Any] = {"layer": [layer], axis: sorted(by_layer[layer])}
+        parts.append(at(site, **others | indices))
     return parts[0] if len(parts) == 1 else Union(tuple(parts))
 
 
