@@ -6,9 +6,11 @@
 4. Record the other texts in pieces of bounded size, and add each piece to the store.
 """
 
+import ctypes
 import hashlib
 import itertools
 import os
+import platform
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from typing import Any
@@ -82,9 +84,17 @@ def record_corpus(
                 tokens = progress.tokens + len(values["prompt"])
                 progress = CorpusProgress(next_text, tokens, texts_hash.hexdigest())
                 folder.append(values, progress)
+                del values  # or two pieces would be held while the next is recorded
+                _return_freed_memory()
         if not progress.complete:
             folder.append({}, replace(progress, complete=True))
     return folder.lazy_values()
+
+
+def _return_freed_memory() -> None:
+    """Have glibc give back what XLA's threads have freed, which piles up over a long corpus."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _require_storable(network: Network, where: Selection) -> None:
