@@ -88,7 +88,7 @@ def matmul_rate(spec: Spec, dtype: str, tiny: bool) -> float:
 
 def neurons_to_sweep(spec: Spec, work: Workload, rate: float) -> int:
     """In each late layer. A power of two, so that a second run finds its code compiled."""
-    later = sum(spec.layers - 1 - layer for layer in work.late_layers) * outline(spec).layer_flops
+    later = sum(outline(spec).layer_flops[layer + 1 :].sum() for layer in work.late_layers)
     readouts = len(work.late_layers) * 2 * spec.width * spec.vocab
     affordable = SWEEP_SECONDS * rate / (len(work.base) * (later + readouts))
     return min(2 ** int(math.log2(max(affordable, 2 * CHECKED))), spec.neurons)

@@ -57,7 +57,8 @@ def faithfulness(
             f"circuits is {circuits!r:.80}. Give a Circuit or a dict of them, or an EdgeCircuit or "
             "a dict of them."
         )
-    metric = metrics.normalized_logit(answers) if metric is None else metrics.as_metric(metric)
+    if not isinstance(metric, metrics.GradedMetric):
+        metric = metrics.normalized_logit(answers) if metric is None else metrics.as_metric(metric)
     empties: list[Any] = [EdgeCircuit([]) if EdgeCircuit in kinds else c.emptied() for c in given]
     cells = {circuit: cell for cell, circuit in enumerate(dict.fromkeys(given + empties))}
     if EdgeCircuit in kinds:

@@ -124,9 +124,10 @@ CLASSES = (
     Coverage(
         "SweepConfig",
         f"{_MODEL} prompts edit over metric method exact background bos",
-        {"columns": {}, "rule": "gradient", "dictionaries": (), "activation": None},
+        {"columns": {}, "rule": "gradient", "dictionaries": (), "activation": None, "graded": None},
         ignored="top",
     ),
+    Coverage("GradedConfig", "max_tokens stop samples temperature seed pick tolerance"),
     Coverage("ActivationConfig", "site layer head neuron feature expert position key_position"),
     Coverage(
         "EditConfig",

@@ -47,7 +47,7 @@ class Planner:
         self.shapes: dict[tuple[int, int], tuple[int, int]] = {}
         self.keeps_shapes = False  # whether later plans take those, and so compile nothing
         self.idle = np.flatnonzero(~problem.cells.live.any(1))  # the cells that change nothing
-        is_todo = np.isin(np.arange(len(problem.cells)), todo)
+        is_todo = np.isin(np.arange(len(problem.cells)), np.setdiff1d(todo, self.idle))
         self.prompt_flops = flops(problem, is_todo)[0] / len(self.batch)
         self.control_entry = int(problem.cells.entry.min(initial=problem.network.spec.layers))
         stages = runner.resumes_from({self.control_entry, *problem.cells.entry[todo].tolist()})

@@ -195,8 +195,8 @@ def test_an_answer_that_fills_max_tokens_stands_only_if_it_ends_there(model, gra
 def test_chat_gets_many_tokens_and_its_last_answer_is_graded(model, monkeypatch):
     asked = []
 
-    def generated(model, prompts, edits, max_tokens, stop):
-        asked.append(max_tokens)
+    def generated(model, prompts, edits, options):
+        asked.append(options.max_tokens)
         return [("The tens make 40. In all it is 46.", False, True), ("46.", True, True)]
 
     template = "{% for message in messages %}{{ message.content }}={% endfor %}"
