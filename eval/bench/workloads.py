@@ -196,13 +196,14 @@ class Replies:
 
 
 def replies(quick: bool) -> Replies:
+    """The unedited model answers these questions within the limit."""
     questions = {
-        "Tom has 3 apples and buys 4 more. How many apples does he have?": "7",
-        "What is 6 times 7?": "42",
-        "What is 9 minus 5?": "4",
-        "A box has 2 red pens and 6 blue pens. How many pens are in the box?": "8",
+        "How many legs does a dog have?": "4",
+        "How many hours are in a day?": "24",
+        "What is 9 - 5? Give only the answer.": "4",
+        "Tom has 3 apples and buys 4 more. How many has he now? Answer briefly.": "7",
     }
-    sizes = (2, range(29, 30), range(2)) if quick else (24, range(30), range(9))
+    sizes = (2, range(29, 30), range(2)) if quick else (32, range(30), range(9))
     return Replies(CHAT, questions, *sizes)
 
 

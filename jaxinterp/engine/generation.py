@@ -28,7 +28,7 @@ from jaxinterp.nn.wrapped import OUTPUT
 
 Cache = dict[int, LayerPast]
 NO_TOKEN = -1  # stands where the logits were not finite, and must end its text
-WORTH_SHRINKING = 4  # times `Device.spare_flops`, since a smaller batch compiles every stage again
+WORTH_SHRINKING = 2  # times `Device.spare_flops`, since a smaller batch compiles every stage again
 
 
 class Cutoff(NamedTuple):
@@ -91,8 +91,8 @@ def need(
 
 
 def _capacity(keys: int) -> int:
-    """A cache's size: one of few for short texts, and at most 63 keys too many."""
-    return min(max(power_of_two(keys), 32), -(-keys // 64) * 64)
+    """A cache's size: every step reads all of it, so it has at most 31 keys too many."""
+    return -(-keys // 32) * 32
 
 
 class _Decoder:
@@ -137,7 +137,7 @@ class _Decoder:
         size = devices_used * power_of_two(-(-len(running) // devices_used))
         spared = (len(self.batch) - size) * costs.pass_flops(self.network, tokens_left)
         is_worth_it = spared > WORTH_SHRINKING * devices.current().spare_flops
-        if 2 * size > len(self.batch) or not is_worth_it or self.edits.needs_full_batch:
+        if not is_worth_it or self.edits.needs_full_batch:
             return None
         rows = np.pad(running, (0, size - len(running)), "edge")
         self.batch, self.edits = self.batch.take(rows), self.edits.take(rows)

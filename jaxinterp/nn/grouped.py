@@ -17,6 +17,10 @@ from jaxinterp.nn.products import product
 LARGEST_BLOCK = 256  # rows
 # An accelerator takes several blocks in one step, whose matrices may have so many entries in all.
 ENTRIES_IN_A_STEP = 2**26
+LONGEST_RUN = 4  # of one expert's blocks, which a CPU takes in one step
+
+Blocks = Float[Array, "block size features"]
+Matrices = Float[Array, "expert in out"]
 
 
 def block_shape(rows: int, experts: int) -> tuple[int, int]:
@@ -31,6 +35,7 @@ class Groups(NamedTuple):
     expert: Int[Array, " block"]
     rows: Int[Array, "block size"]  # a place that holds no row has row 0, and is never read back
     places: Int[Array, " row"]  # of each row, among all the blocks' places
+    blocks_each: Int[Array, " expert"]  # how many blocks each expert has. The rest are filler.
 
     @classmethod
     def of(cls, expert_of_row: Int[Array, " row"], experts: int) -> "Groups":
@@ -41,25 +46,53 @@ class Groups(NamedTuple):
         order = jnp.argsort(expert_of_row)
         places = jnp.arange(count) + (filler.cumsum() - filler)[expert_of_row[order]]
         rows = jnp.zeros(blocks * size, order.dtype).at[places].set(order).reshape(blocks, size)
-        return cls(expert_of_row[rows[:, 0]], rows, jnp.zeros_like(order).at[order].set(places))
+        places = jnp.zeros_like(order).at[order].set(places)
+        return cls(expert_of_row[rows[:, 0]], rows, places, (rows_each + filler) // size)
 
     def times(
         self, x: Float[Array, "token in"], matrices: Float[Array, "expert in out"]
     ) -> Float[Array, "row out"]:
         """Multiply the rows by their matrices. Consecutive rows may share one token of `x`."""
-        rows_each = len(self.places) // len(x)
+        blocks = x[self.rows // (len(self.places) // len(x))]
+        products = jax.lax.platform_dependent(
+            blocks, matrices, cpu=self._run_by_run, default=self._several_at_once
+        )
+        return products.reshape(-1, matrices.shape[-1])[self.places]
 
+    def _several_at_once(self, blocks: Blocks, matrices: Matrices) -> Blocks:
         # Without the checkpoint, a backward pass would keep a copy of each block's matrix.
         @jax.checkpoint
         def one_block(block: tuple[Array, Array]) -> Array:
             expert, inputs = block
             return product("ni,io->no", inputs, matrices[expert])
 
-        every_block = partial(jax.lax.map, one_block)
-        together = max(ENTRIES_IN_A_STEP * len(matrices) // matrices.size, 1)
-        products = jax.lax.platform_dependent(
-            (self.expert, x[self.rows // rows_each]),
-            cpu=every_block,
-            default=partial(every_block, batch_size=min(together, len(self.expert))),
-        )
-        return products.reshape(-1, matrices.shape[-1])[self.places]
+        together = min(max(ENTRIES_IN_A_STEP * len(matrices) // matrices.size, 1), len(blocks))
+        return jax.lax.map(one_block, (self.expert, blocks), batch_size=together)
+
+    def _run_by_run(self, blocks: Blocks, matrices: Matrices) -> Blocks:
+        """A CPU's time goes on reading matrices, so it takes one expert's blocks in one product."""
+        count, longest = len(blocks), min(LONGEST_RUN, len(blocks))
+        ends = self.blocks_each.cumsum()[self.expert]
+        numbers = jnp.arange(count)
+        is_first = (numbers - ends + self.blocks_each[self.expert]) % longest == 0
+        most_runs = min(len(matrices) + count // longest, count)
+        (firsts,) = jnp.nonzero(is_first & (numbers < ends), size=most_runs, fill_value=count)
+        lengths = jnp.clip(ends[firsts.clip(max=count - 1)] - firsts, 0, longest)
+        shape = jax.eval_shape(partial(product, "bni,io->bno"), blocks[:longest], matrices[0])
+
+        def multiply(length: int, first: Array) -> Blocks:
+            if not length:
+                return jnp.zeros(shape.shape, shape.dtype)
+            run = jax.lax.dynamic_slice_in_dim(blocks, first, length)
+            result = product("bni,io->bno", run, matrices[self.expert[first]])
+            return jnp.pad(result, ((0, longest - length), (0, 0), (0, 0)))
+
+        # The next run overwrites this one's padding.
+        @jax.checkpoint
+        def one_run(products: Blocks, run: tuple[Array, Array]) -> tuple[Blocks, None]:
+            first, length = run
+            result = jax.lax.switch(length, [partial(multiply, n) for n in range(longest + 1)], first)
+            return jax.lax.dynamic_update_slice_in_dim(products, result, first, 0), None
+
+        empty = jnp.zeros((count + longest, *shape.shape[1:]), shape.dtype)
+        return jax.lax.scan(one_run, empty, (firsts, lengths))[0][:count]
