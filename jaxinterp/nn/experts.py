@@ -60,8 +60,11 @@ class Routing(NamedTuple):
     all_experts: int
 
     def by_expert(self, values: ByChoice) -> ByExpert:
-        zeros = jnp.zeros((*values.shape[:2], self.all_experts, *values.shape[3:]), values.dtype)
-        return zeros.at[self._index].set(values, unique_indices=True)
+        """Spread the values over all experts, by a gather, which fuses with what reads it."""
+        is_choice = self.experts[..., None] == jnp.arange(self.all_experts)
+        prompts, slots, _ = self._index
+        is_chosen = jnp.expand_dims(is_choice.any(2), tuple(range(3, values.ndim)))
+        return jnp.where(is_chosen, values[prompts, slots, is_choice.argmax(2)], False)
 
     def through(self, site: Site, values: ByChoice, tap: Tap) -> ByChoice:
         """Pass the neurons through a site. An edit of an expert that is not used does nothing."""

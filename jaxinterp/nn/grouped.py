@@ -91,7 +91,9 @@ class Groups(NamedTuple):
         @jax.checkpoint
         def one_run(products: Blocks, run: tuple[Array, Array]) -> tuple[Blocks, None]:
             first, length = run
-            result = jax.lax.switch(length, [partial(multiply, n) for n in range(longest + 1)], first)
+            result = jax.lax.switch(
+                length, [partial(multiply, n) for n in range(longest + 1)], first
+            )
             return jax.lax.dynamic_update_slice_in_dim(products, result, first, 0), None
 
         empty = jnp.zeros((count + longest, *shape.shape[1:]), shape.dtype)
