@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 from importlib import metadata
 
 import compile_cache
@@ -12,6 +13,8 @@ if metadata.version("jaxlib").startswith("0.10."):
     FLAGS += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
 # A compiled program holds half a megabyte, and six of the 65,530 memory maps that Linux allows.
 MOST_PROGRAMS = 4000
+# Delta layers and experts take several times as long to compile, so their tests count as slow.
+COMPILES_MUCH = re.compile(r"hybrid|qwen3_5|qwen3_moe|olmoe|mixtral|test_model_kinds")
 
 
 def pytest_configure(config):
@@ -27,6 +30,13 @@ def pytest_configure(config):
         folder = config.rootpath / ".compile_cache"
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
         compile_cache.tidy(folder)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if COMPILES_MUCH.search(item.nodeid) and "test_parity.py" not in item.nodeid:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -72,6 +72,7 @@ def planted_mask():
     return learn.mask(three_heads(), BASE, ji.zero(ji.at("z")), **options, **SMALL)
 
 
+@pytest.mark.slow
 def test_a_planted_direction_is_found_and_its_controls_fail():
     found, source, answers = planted_subspace()
     (direction,) = found.directions.unwrap("direction", "embed")
@@ -147,6 +148,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_mask_scores_as_the_edit_of_its_cells_does(case):
     model, (make, where, over, metric) = tiny.load("gpt2"), CASES[case]

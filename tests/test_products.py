@@ -86,6 +86,7 @@ def test_a_tpu_stores_the_change_that_it_multiplies():
 
 
 # Each has a shape of its own, so that no code traced for another platform is found in a cache.
+@pytest.mark.slow
 @pytest.mark.parametrize(("platform", "width"), [("cuda", 24), ("tpu", 40)])
 def test_a_sweep_in_an_accelerators_forms_gives_what_float64_gives(platform, width, monkeypatch):
     sizes = {"hidden_size": width, "intermediate_size": 20, "num_attention_heads": 2}

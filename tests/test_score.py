@@ -51,6 +51,7 @@ def adding(vector):
     return lambda site, layer, x: x + vector if (site, layer) == ("resid_pre", 1) else x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METRICS)
 def test_every_metric_is_a_loss_under_a_cap_with_unequal_lengths(name):
     model, plain, metric = tiny.load("gemma2"), plain_of("gemma2"), METRICS[name]
@@ -181,6 +182,7 @@ def test_the_gradient_at_sites_is_that_of_the_plain_pass(name):
             assert (own * toward).sum() == pytest.approx(slope(moved), rel=2e-3, abs=2e-6)
 
 
+@pytest.mark.slow
 def test_chunks_change_nothing_and_a_gradient_is_labelled_like_a_recording(monkeypatch):
     model, where = tiny.load("gemma2"), ji.at("resid_pre", layer=1, position=[-1, 0])
     prompts = [BASE[1], list(range(4, 24)), BASE[1]]

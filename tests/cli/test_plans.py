@@ -60,6 +60,7 @@ def test_every_bundled_config_fits_h100s_and_128_gb(command, kind, name):
         assert low < float(facts(said)["Memory per device"].split("(")[1].split()[0]) < high
 
 
+@pytest.mark.slow
 def test_a_plan_that_does_not_fit_says_what_would(command):
     plan = ["sweep", "--model", LLAMA, "--dry-run"]
     status, said, err = command(*plan, "--device", "v6e")

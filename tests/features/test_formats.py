@@ -28,6 +28,7 @@ def copied(name, folder, file="cfg.json", **changes):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FOLDERS)
 def test_features_and_their_edits_are_the_librarys(name):
     expected, dictionary = np.load(SAVED / name / "reference.npz"), ji.features.load(SAVED, name)

@@ -97,6 +97,7 @@ def score_by_hand(module, site, row, shares):
     return scored[np.arange(len(scored)), ANSWERS[row]].sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("of", "site", "axis", "size"),
     [

@@ -67,6 +67,7 @@ def test_settings_may_change_until_there_is_a_result_or_another_job(tmp_path):
         StudyFolder(tmp_path, {"seed": 1}, None).claim()
 
 
+@pytest.mark.slow
 def test_a_killed_job_frees_its_folder_and_its_files_are_removed(tmp_path):
     assert jobs.wait(jobs.start(jobs.killed_while_writing, tmp_path)) == [-signal.SIGKILL]
     assert len(list(tmp_path.glob("steps/.*.partial"))) == 1

@@ -44,6 +44,7 @@ def run_tool(name, metric, **options):
     return tool(model, jobs.BASE, edit, over=("layer", "head"), metric=metric, **settings | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["shard", "means", "attribute", "paths", "edges"])
 def test_a_metric_that_changes_for_one_prompt_is_refused(name, tmp_path, monkeypatch):
     # Then the changed prompt is not among those whose estimates are computed again.
@@ -73,6 +74,7 @@ def store_with_error(monkeypatch, error, run):
         run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", [ji.sweep, ji.attribute])
 @pytest.mark.parametrize("cells", [*np.arange(12).reshape(3, 4), *np.arange(12).reshape(3, 4).T])
 def test_an_error_in_any_one_layer_or_head_is_found(tool, cells, tmp_path, monkeypatch):
@@ -84,6 +86,7 @@ def test_an_error_in_any_one_layer_or_head_is_found(tool, cells, tmp_path, monke
         run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "mixed"])
 def test_rounding_in_16_bits_is_no_change(dtype, tmp_path, monkeypatch):
     """Float32 gives the results of a device that rounds as differently as any can."""

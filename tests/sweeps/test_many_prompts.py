@@ -62,6 +62,7 @@ def in_pairs(monkeypatch):
     return begin
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", TOOLS)
 def test_chunks_by_length_change_nothing(tool, in_pairs):
     # Mistral has a window, which would hide a long prompt's early tokens from a last-token metric.

@@ -48,6 +48,7 @@ def assert_resumes(path, model, unbroken, **options):
     assert opened(path).attrs["complete"] is True
 
 
+@pytest.mark.slow
 def test_a_sweep_is_killed_again_and_again(tmp_path, model, unbroken, written):
     def kill(*point):
         assert jobs.wait(jobs.start(jobs.until_killed, tmp_path, *point)) == [-signal.SIGKILL]

@@ -109,6 +109,7 @@ def test_indirect_effect_is_its_formula_of_the_estimated_log_probabilities():
     np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_change_of_routing_is_patched_exactly_or_refused():
     mixture, prompts = tiny.load("mixtral"), [[5, 9, 2, 7], [3, 8, 1]]
     edit = ji.add(ji.at("router_logits", layer=1), -1e4)

@@ -243,6 +243,7 @@ def test_a_damaged_journal_file_is_done_again(tmp_path):
     assert_whole(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error", "ignore:.*damaged")
 @pytest.mark.parametrize("start", ["new", "damaged"])
 def test_the_disk_may_fill_before_any_one_write(tmp_path, small_steps, monkeypatch, start):
