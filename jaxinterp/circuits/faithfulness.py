@@ -21,6 +21,7 @@ from jaxinterp.nn.mlp import MLP
 from jaxinterp.nn.outline import outline
 from jaxinterp.nn.spec import Spec
 from jaxinterp.sweeps.api import sweep
+from jaxinterp.sweeps.graded import UNGRADED
 
 
 def faithfulness(
@@ -73,6 +74,12 @@ def faithfulness(
         scope = reduce(operator.or_, (empty.scope for empty in dict.fromkeys(empties)))
         over = {"k": {cell: circuit.complement for circuit, cell in cells.items()}}
         edit = _ablation(ablation, scope, reference)
+        if isinstance(metric, metrics.GradedMetric) and edit.given is not None:
+            raise InputError(
+                "A graded metric also ablates the generated tokens, for which reference prompts "
+                "have no values. Use ablation='zero', or give as reference= a mean with no "
+                "position axis, such as model.record_mean(prompts, ji.at('z', position=-1))."
+            )
         swept = sweep(model, prompts, edit, over=over, metric=metric, progress=progress)
     values = swept.transpose("k", "prompt").values
     result = xr.Dataset(
@@ -96,6 +103,10 @@ def faithfulness(
         )
     result["faithfulness"] = (means["circuit"] - means["nothing"]) / span.where(~flat)
     result = result[["faithfulness", "circuit", "model", "nothing"]]
+    if "replies" in swept.coords:
+        of_circuits = swept.isel(k=[cells[circuit] for circuit in given])
+        for name in ("replies", "statuses", *UNGRADED):
+            result.coords[name] = ("k", "prompt"), of_circuits[name].values
     return result if isinstance(circuits, Mapping) else result.isel(k=0, drop=True)
 
 

@@ -107,9 +107,10 @@ class Codec:
     def check_context(self, row: int, length: int, following: int) -> None:
         if length + following > self.spec.context:
             more = f" and {following} more to follow" if following else ""
+            advice = "Shorten it, or its answer or max_tokens" if following else "Shorten it"
             raise InputError(
                 f"Prompt {row} has {length} tokens{more}, but the model's context is "
-                f"{self.spec.context}. Shorten it."
+                f"{self.spec.context}. {advice}."
             )
 
     def continuation_text(self, prompt: list[int], following: list[int]) -> str:

@@ -61,10 +61,10 @@ def attribute(
         store: Keeps the estimates only, so `exact` may change between calls.
 
     Returns:
-        What `sweep` does. With `exact`, the boolean coordinate `exact` marks every cell that was
-        patched alone. `attrs["threshold"]` is then the size of the nth effect, and
-        `attrs["largest_residual"]` the most by which a group that passed differed from its
-        estimates.
+        What `sweep` does. With `exact`, the boolean coordinate `top` marks the n cells, and
+        `exact` every cell that was patched alone. `attrs["threshold"]` is then the size of the nth
+        effect, and `attrs["largest_residual"]` the most by which a group that passed differed from
+        its estimates.
     """
     check_rule(rule)
     if rule == "relevance":
@@ -117,6 +117,8 @@ def attribute(
     result = problem.label(values, estimates.baseline).assign_attrs(attrs, complete=True, rule=rule)
     if exact:
         result.coords["exact"] = tuple(cells.coords), search.is_exact.reshape(cells.shape)
+        is_top = np.isin(np.arange(len(cells)), search.top)
+        result.coords["top"] = tuple(cells.coords), is_top.reshape(cells.shape)
     return result
 
 

@@ -45,6 +45,7 @@ class Search:
     Attributes:
         effects: Each entry less the baseline: exact where `is_exact`, and elsewhere estimated.
         largest_residual: The most by which a group that passed differed from its estimates.
+            It is NaN if none passed.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class Search:
         self.prompts = np.concatenate([problem.cells.measured.sum(1) for problem in problems])
         self.estimated = self._means(self.effects, np.arange(len(estimates)))
         self.is_exact: Bool[np.ndarray, " cell"] = np.zeros(len(estimates), bool)
-        self.largest_residual, self.groups = 0.0, 0
+        self.largest_residual, self.groups = np.nan, 0
         self._true = np.full(len(estimates), np.nan)
 
     def run(self) -> None:
@@ -98,10 +99,16 @@ class Search:
     def flops(self) -> float:
         return sum(patcher.flops for patcher in self.patchers)
 
+    @property
+    def top(self) -> CellNumbers:
+        """The n cells of largest effect, or as many as the sweep has."""
+        known = np.flatnonzero(self.is_exact)
+        sizes = abs(self._means(self.effects[known], known))
+        return known[np.argsort(-sizes, kind="stable")[: self.count]]
+
     def agreement(self) -> dict[str, float]:
         """Compare the estimates of the n largest effects with those effects."""
-        known = np.flatnonzero(~np.isnan(self._true))
-        top = known[np.argsort(-abs(self._true[known]), kind="stable")[: self.count]]
+        top = self.top[~np.isnan(self._true[self.top])]
         estimated, exact = self.estimated[top], self._true[top]
         # Effects that are all alike have no correlation, and two cells would always have 1 or -1.
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -132,7 +139,7 @@ class Search:
         # The parts of flagged groups are bound to be flagged often, so they get more leeway.
         if is_flagged.mean() > MOST_FLAGGED * (1 if is_first else 2):
             return list(np.concatenate(groups)[:, None])
-        self.largest_residual = max(self.largest_residual, residuals[~is_flagged].max())
+        self.largest_residual = np.fmax(self.largest_residual, residuals[~is_flagged].max())
         flagged = (group for group, flag in zip(groups, is_flagged, strict=True) if flag)
         return [part for group in flagged for part in np.array_split(group, min(PARTS, len(group)))]
 

@@ -173,6 +173,9 @@ def test_faithfulness_by_replies():
     every = ji.circuits.Circuit(heads=list(itertools.product(range(4), range(heads))))
     result = ji.circuits.faithfulness(embedded(), PROMPTS, every, metric=metric, ablation="zero")
     assert result["faithfulness"] == 1 and result["nothing"].sum() < result["model"].sum()
+    assert result["replies"].values.tolist() == [(answer,) for answer in ANSWERS]
+    with pytest.raises(ji.InputError, match="a mean with no position axis"):
+        ji.circuits.faithfulness(embedded(), PROMPTS, every, metric=metric, reference=SOURCES)
 
 
 @pytest.mark.slow

@@ -41,6 +41,7 @@ def test_the_largest_neurons_are_found_for_less_than_the_sweep():
     true = true_neurons()
     result = ji.attribute(model(), PROMPTS, NEURONS, over=OVER, metric=METRIC, exact=5)
     assert largest(effect(result), 5) == largest(effect(true), 5)
+    assert set(np.flatnonzero(result["top"])) == largest(effect(true), 5)
     np.testing.assert_allclose(result.where(result.exact), true.where(result.exact), atol=1e-4)
     assert result.attrs["threshold"] == pytest.approx(np.sort(abs(effect(true)))[-5], abs=1e-4)
     assert 0 < result.attrs["largest_residual"] < result.attrs["threshold"] / 2
