@@ -204,16 +204,27 @@ def check_score(value, example, prompt, run, unedited, share=0.0):
 def check_estimate(value, example, prompt, edit, unedited):
     """An attribution is the baseline plus the metric's slope in the strength of the edit."""
 
-    def at_strength(share):
-        run = runner(example, prompt, [*example.background, ref.Weakened(edit, share)])
-        return score(example, prompt, run, unedited)
+    def estimate(name, answers):
+        def at(run):
+            return plain_metrics.score(name, prompt.tokens, *answers, run, unedited)
+
+        def slope(step):
+            edits = [*example.background, ref.Weakened(edit, step)]
+            return (at(runner(example, prompt, edits)) - at(unedited)) / step
+
+        up, down = slope(STEP), slope(-STEP)
+        if abs(up - down) > 0.01 * (1 + abs(at(unedited) + (up + down) / 2)):
+            raise plain_metrics.Undefined  # a kink, such as a tie for the top logit
+        return at(unedited), (up + down) / 2
 
     with contextlib.suppress(plain_metrics.Undefined):
-        baseline = score(example, prompt, unedited, unedited)
-        up, down = ((at_strength(step) - baseline) / step for step in (STEP, -STEP))
-        expected = baseline + (up + down) / 2
-        if abs(up - down) > 0.01 * (1 + abs(expected)):  # a kink, such as a tie for the top logit
-            raise plain_metrics.Undefined
+        metric = example.metric
+        answers = metric.answers[prompt.row], metric.others[prompt.row]
+        if metric.name == "indirect_effect":  # which is its formula of two such estimates
+            (_, ours), (_, theirs) = (estimate("log_prob", (each, each)) for each in answers)
+            expected = (np.expm1(theirs) + np.expm1(-ours)) / 2
+        else:
+            expected = sum(estimate(metric.name, answers))
         bound = 2 * ROUNDING * (1 + abs(expected))
         assert abs(value - expected) <= bound, f"prompt {prompt.row}: {value} for {expected}"
 
