@@ -382,6 +382,8 @@ def path_logits(plain, prompt, edit, to, through_mlps, background, following=())
         """A layer's heads, and its neurons with their routing, or else each expert's output."""
         if through_mlps:
             return {"z"}
+        if not {"mlp_post", "expert_out", "shared_out"} & {*edit.where.sites}:
+            return {"z", "mlp_out"}  # which also holds a transcoder that the background edits
         if "expert_out" in sites_at(plain.spec, layer) and "mlp_post" not in edit.where.sites:
             return {"z", "expert_out", "shared_out"}
         return {"z", "router_logits", "mlp_post", "shared_out"}

@@ -228,7 +228,7 @@ class PathRunner(TileRunner):
             noted = tuple(site for site in receivers.sites if stage in receivers.stages[site])
             ops = tuple(
                 edit.op(site, stage, slots, base.cells.parts(cells, site, stage, slots))
-                for site in edit.sites
+                for site in filter(base.cells.have_site, edit.sites)
                 if stage in edit.region.stages[site]
             )
             taps = base.taps(stage, known=True, difference_form=tile.difference_form)

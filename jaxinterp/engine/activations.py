@@ -12,13 +12,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxinterp.engine.binding import slot_mask
-from jaxinterp.engine.slots import FILLER, Slots
+from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.step import SUM, SiteSum
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import Batch
 from jaxinterp.interventions.selections import Selection
 from jaxinterp.nn.attention import AttentionSettings
-from jaxinterp.nn.context import Places
+from jaxinterp.nn.context import FILLER, Places
 from jaxinterp.nn.network import Network
 from jaxinterp.resolve.regions import Region
 from jaxinterp.resolve.requests import over_features

@@ -7,9 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxinterp.interventions.prompts import Batch
-from jaxinterp.nn.context import PAST, Places, Visibility
-
-FILLER = -1  # the run of a slot that only fills out a shape
+from jaxinterp.nn.context import FILLER, PAST, Places, Visibility
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ Stream = Float[Array, "prompt slot embed"]
 Streams = Float[Array, "node prompt slot embed"]  # one for each head or other part that reads one
 Heads = Float[Array, "prompt slot head head_dim"]
 
+FILLER = -1  # the run of a slot that only fills out a shape
 PAST = -2  # the run of a key that an earlier pass computed
 
 # What one layer's mixer keeps of each token for later ones, such as its key and its value: any

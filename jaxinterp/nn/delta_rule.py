@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxinterp.nn.attention import in_blocks, queries_at_once
-from jaxinterp.nn.context import Heads, Places, Visibility
+from jaxinterp.nn.context import FILLER, Heads, Places, Visibility
 from jaxinterp.nn.products import einsum
 
 Keys = Float[Array, "prompt key_head token key_dim"]
@@ -126,7 +126,8 @@ def _weights(
     readers: Keys, places: Places, writes: Writes, tokens: Places
 ) -> Float[Array, "prompt head slot token"]:
     """How much of each token's write a query or key finds in the state at its own slot."""
-    follows = seen(places, tokens)
+    # Under an edit, many slots of filler could overflow together, and 0 times that is NaN.
+    follows = seen(places, tokens) & (tokens.run != FILLER)
     decay = jnp.where(jnp.isnan(writes.decay), 0, writes.decay).swapaxes(2, 3)
     products = einsum("bgsk,bgtk->bgst", readers, writes.keys)
     # The decays are multiplied as they are. Sums of logarithms would fail on a decay of 0, and

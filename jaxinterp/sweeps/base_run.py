@@ -16,9 +16,9 @@ from jaxinterp.engine.forward import INPUT, Pass, Past
 from jaxinterp.engine.kept import KeptPass, take_slots
 from jaxinterp.engine.readout import Hidden, unedited_logits
 from jaxinterp.engine.scoring import Scorer
-from jaxinterp.engine.slots import FILLER, Slots
+from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.step import SUM, Taps
-from jaxinterp.nn.context import PAST_POINT
+from jaxinterp.nn.context import FILLER, PAST_POINT
 from jaxinterp.nn.ends import UneditedLogits
 from jaxinterp.nn.outline import outline
 from jaxinterp.sweeps.problem import Problem

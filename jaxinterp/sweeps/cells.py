@@ -148,6 +148,10 @@ class Cells:
                 by_anchor[first, second] = by_anchor.get((first, second), False) | tokens
         return by_anchor
 
+    def have_site(self, site: str) -> bool:
+        """Whether any cell has this site of the edit. The user's selections may leave one out."""
+        return any(site in region.sites for region in self.regions)
+
     def touched(self, cells: CellNumbers, site: str, stage: int) -> Bool[np.ndarray, " cell"]:
         """Flag the cells that edit a site at a stage."""
         has_stage = np.array([stage in region.stages.get(site, ()) for region in self.regions])

@@ -109,7 +109,7 @@ class _TileRun:
     def _ops(self, stage: int) -> tuple[Op, ...]:
         base, cells = self.base, self.tile.cell_of(self.slots)
         real, ops = self.tile.cells[self.tile.cells >= 0], []
-        for site in base.edit.sites:
+        for site in filter(base.cells.have_site, base.edit.sites):
             # A tile of controls alone enters through the same executable as any other.
             controls_enter = not len(real) and stage == self.tile.entry
             if (controls_enter and stage in base.edit.region.stages[site]) or (

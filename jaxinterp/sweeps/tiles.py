@@ -13,9 +13,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxinterp.engine.activations import Sums
 from jaxinterp.engine.readout import Hidden, Numbers, Readout
 from jaxinterp.engine.scoring import Scorer
-from jaxinterp.engine.slots import FILLER, Slots
+from jaxinterp.engine.slots import Slots
 from jaxinterp.nn.block import Block
-from jaxinterp.nn.context import Stream
+from jaxinterp.nn.context import FILLER, Stream
 from jaxinterp.nn.ends import FinalNorm, UneditedLogits, Unembedding
 from jaxinterp.nn.network import Packed
 from jaxinterp.nn.rank_one import RankOne

@@ -27,7 +27,7 @@ class WholePassRunner(TileRunner):
             cells = np.full(len(slots), cell)
             ops = tuple(
                 edit.op(site, stage, slots, base.cells.parts(cells, site, stage, slots))
-                for site in edit.sites
+                for site in filter(base.cells.have_site, edit.sites)
                 if stage in edit.region.stages[site]
             )
             return Taps(background[stage], ops=ops, record=(OUTPUT,) * (stage == stages[-1]))

@@ -11,6 +11,7 @@ import numpy as np
 import plain_edits as ref
 import plain_metrics
 import plain_selections as sel
+import pytest
 from language import grammar, one_shape, spelling
 from plain import Plain
 
@@ -66,6 +67,10 @@ def check(example, most_cells=CELLS_CHECKED):
         example = with_likely_answers(example)
     except Tied:
         return "tied"
+    if example.tool == "attribute" and "router_logits" in example.edits[0].where.sites:
+        with pytest.raises(ji.InputError):  # no gradient sees a change of routing
+            computed(example)
+        return "refused"
     # Values of one position go wherever they are put, so there is then nothing to compare with.
     binding = [
         reason

@@ -26,7 +26,7 @@ SEED = int(os.environ.get("JAXINTERP_SEED", "0"))
 SHARD, SHARDS = map(int, os.environ.get("JAXINTERP_SHARD", "0/1").split("/"))
 FAMILIES = os.environ.get("JAXINTERP_FAMILIES", ",".join(tiny.FAMILIES)).split(",")
 MOST_ATTEMPTS = 8  # at an example whose routing is not tied
-MOST_PROGRAMS = 5000  # a long run would otherwise use up the memory maps that Linux allows
+MOST_PROGRAMS = 2500  # a long run would otherwise use up the memory maps that Linux allows
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(rounding noise|NaN or infinite|no generated token)"

@@ -1,9 +1,13 @@
 """Chosen cases of what the drawn examples seldom meet, where layers differ or routing is tied."""
 
+import numpy as np
 import plain_edits as ref
 import pytest
+import tiny
 from language import checks, examples
 from plain_selections import At
+
+import jaxinterp as ji
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*rounding noise")
 
@@ -23,3 +27,15 @@ def test_the_reference_notices_a_tie_between_experts(site):
     checks.runner(example, prompt, [])(())
     with pytest.raises(checks.Tied):
         checks.runner(example, prompt, example.edits)(())
+
+
+@pytest.mark.parametrize("tool", ["sweep", "path_patch"])
+def test_selections_may_leave_out_a_site_where_the_baseline_enters(tool):
+    model, prompts = tiny.load("llama"), [[5, 9, 2], [3, 8, 1]]
+    part, options = ji.at("mlp_out", layer=0), {"metric": ji.metrics.logit_diff(1, 2)}
+    options |= {"over": {"k": {0: part}}} | (
+        {"to": ji.at("q")} if tool == "path_patch" else {"chunk": 1}
+    )
+    call = ji.sweep if tool == "sweep" else ji.circuits.path_patch
+    wider = call(model, prompts, ji.zero(part | ji.at("attn_out")), **options)
+    np.testing.assert_allclose(wider, call(model, prompts, ji.zero(part), **options), atol=1e-5)
