@@ -49,7 +49,7 @@ def generate_after_prefixes(
         how = options.decoding(network, finished)
         return generation.decode(forced, chunk.real_rows, chunk.rows, how, chunk.report)
 
-    replies = {}
+    replies: dict[int, list[int]] = {}
     need = partial(generation.need, network, new_tokens=options.max_tokens, edits=bound)
     with open_job(network, "resample") as job:
         for chunk, chosen in job.map(np.full(len(prefixes), batch.width), need, work):
