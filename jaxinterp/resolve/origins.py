@@ -64,6 +64,10 @@ class Origin:
         listed = self.region.indices(self.site, axis)
         return np.arange(self._size(axis)) if listed is None else np.asarray(listed)
 
+    def holds(self, axis: str, indices: Int[np.ndarray, " n"]) -> bool:
+        """Whether it has all of those layers, heads or neurons, in any order."""
+        return bool(np.isin(indices, self.indices(axis)).all())
+
     def is_whole(self, axis: str) -> bool:
         """Whether it has all of an axis, in order."""
         if axis == "position":

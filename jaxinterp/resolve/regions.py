@@ -89,13 +89,19 @@ class Region:
         return len(self._rows)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it is one `at` that lists indices, and masks nothing out within them."""
+        at = self.selection
+        return isinstance(at, At) and at.mask is None and "key_position" not in at.indices
+
+    @property
     def is_box(self) -> bool:
         """Whether it holds every combination of its indices."""
-        at = self.selection
-        if not isinstance(at, At) or at.mask is not None or "key_position" in at.indices:
+        if not self.is_plain:
             return False
-        is_alike = self.layout(at.site).is_alike_in(self._stages_or_all(at.site))
-        return is_alike and not self.names_generated(at.site)
+        (site,) = self.sites
+        is_alike = self.layout(site).is_alike_in(self._stages_or_all(site))
+        return is_alike and not self.names_generated(site)
 
     def names_generated(self, site: str) -> bool:
         """Whether it asks for the tokens that follow the prompt by name."""

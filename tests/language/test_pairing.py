@@ -229,6 +229,17 @@ def test_a_subspace_patch_refuses_a_recording_of_part_of_each_vector(model, comb
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+def test_a_subspace_patch_checks_the_entries_that_it_reads_but_does_not_edit(model):
+    where, rest = ji.at("z", layer=1, head_dim=0), list(range(3, model.spec.head_dim))
+    repeated, swapped = (
+        model.record(SOURCE, ji.at("z", layer=1, head_dim=[*first, *rest]))
+        for first in ([0, 1, 1], [0, 2, 1])
+    )
+    for values, message in ((repeated, "a subspace reads all"), (1 * swapped, "which is which")):
+        with pytest.raises(ji.InputError, match=message):
+            measure(model, ji.patch(where, values, subspace=np.ones(model.spec.head_dim)))
+
+
 def test_the_zeros_of_a_masked_recording_are_refused_after_arithmetic_too(model):
     where = ~BIG & FIRST
     recorded = 1 * model.record(SOURCE, where)

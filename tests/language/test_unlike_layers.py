@@ -20,6 +20,18 @@ def test_a_head_that_its_layer_lacks_is_nan_beside_an_axis_of_selections():
     assert checks.check(example) == "compared"
 
 
+def test_a_subspace_patch_takes_a_recording_that_also_has_a_larger_layer():
+    model, base, source = tiny.load("qwen3_moe"), [[5, 9, 2]], [[3, 8, 1]]
+    recording = model.record(source, ji.at("mlp_pre", neuron=np.roll(range(48), 1)))
+    where, direction = ji.at("mlp_pre", layer=0, neuron=[0, 3]), np.linspace(1, 2, 8)
+    metric = ji.metrics.logit_diff(1, 2)
+    expected, recorded = (
+        ji.measure(model, base, ji.patch(where, given, subspace=direction), metric=metric)
+        for given in (source, recording)
+    )
+    np.testing.assert_allclose(recorded, expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("site", ["router_logits", "mlp_in", "resid_mid"])
 def test_the_reference_notices_a_tie_between_experts(site):
     example = examples.sweep_of("mixtral", lambda _: ref.Zero(At(site)), "logit_diff", ("layer",))

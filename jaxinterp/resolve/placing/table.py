@@ -121,11 +121,15 @@ def _require_one_size(axis: str, have: dict[str, int], target: Target) -> None:
 
 
 def _require_whole_vectors(value: NamedArray, target: Target) -> None:
-    axis = target.region.features(target.site)[-1]
-    is_whole = sizes(value).get(axis, target.size(axis)) == target.size(axis)
-    for origin in former_origins(value).values():
+    axis, former = target.region.features(target.site)[-1], former_origins(value)
+    size = target.size(axis)
+    if axis in former:  # it may have more, for the sake of a larger layer
+        is_whole = former[axis].holds(axis, np.arange(size))
+    else:
+        is_whole = sizes(value).get(axis, size) == size
+    for origin in former.values():
         # A recording reads 0 wherever its selection leaves out part of a vector.
-        is_whole &= origin.region.is_box or origin.region.shape(origin.site)[-1] == 1
+        is_whole &= origin.region.is_plain or origin.region.shape(origin.site)[-1] == 1
     if not is_whole:
         raise InputError(
             f"{target.what} hold only part of each vector along {axis!r}, but a subspace reads all "

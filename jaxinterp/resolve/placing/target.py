@@ -58,8 +58,9 @@ class Target:
         return self.region.sizes(self.site)[axis]
 
     def needs(self, axis: str) -> np.ndarray:
-        """The layers, heads or neurons that take values."""
-        needed = np.zeros(self.size(axis), bool)
+        """The layers, heads or neurons whose values are read."""
+        is_read_whole = self.whole_vectors and axis == self.region.features(self.site)[-1]
+        needed = np.full(self.size(axis), is_read_whole)
         for region in self.applied:
             if axis == "layer":
                 needed[region.stages[self.site]] = True
