@@ -240,6 +240,16 @@ def test_a_subspace_patch_checks_the_entries_that_it_reads_but_does_not_edit(mod
             measure(model, ji.patch(where, values, subspace=np.ones(model.spec.head_dim)))
 
 
+def test_a_traced_index_takes_the_value_recorded_at_that_index(model):
+    def logits(head, values):
+        return model.run(BASE, ji.patch(ji.at("z", layer=0, head=head), values)).data_array
+
+    recording = model.record(SOURCE, ji.at("z", layer=0, head=[2, 0, 1, 3]))
+    close(jax.vmap(lambda head: logits(head, recording))(np.array([2]))[0], logits(2, SOURCE))
+    with pytest.raises(ji.InputError, match="which is which"):
+        jax.vmap(lambda head: logits(head, 1 * recording))(np.array([2]))
+
+
 def test_the_zeros_of_a_masked_recording_are_refused_after_arithmetic_too(model):
     where = ~BIG & FIRST
     recorded = 1 * model.record(SOURCE, where)

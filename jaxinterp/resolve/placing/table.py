@@ -157,10 +157,12 @@ def _places(value: NamedArray, axis: str, target: Target) -> Indices:
     """For each of the model's layers, heads or neurons, where the values hold it."""
     origin = former_origins(value).get(axis)
     traced = is_traced(target.region.indices(target.site, axis))
-    if origin_of(value) is not None and not traced:
-        return _places_by_origin(origin_of(value), axis, target)
+    if origin is not None and traced and not origin.holds(axis, target.needs(axis)):
+        origin = None  # it cannot serve every index that may come, so it goes by order
+    if origin is not None and origin_of(value) is not None:
+        return _places_by_origin(origin, axis, target)
     by_size = places_by_size(axis, sizes(value)[axis], target.region, target.site, target.what)
-    if origin is not None and not traced:
+    if origin is not None and not is_traced(by_size):
         needed = target.needs(axis)
         if (by_size != _places_by_origin(origin, axis, target))[needed].any():
             raise lost_indices(f"the {axis}s {origin.indices(axis).tolist()}", target)
