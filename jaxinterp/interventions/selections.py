@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -268,50 +268,52 @@ def _at_pairs(site: str, axis: str, pairs: Any, others: dict[str, Any]) -> Selec
     return parts[0] if len(parts) == 1 else Union(tuple(parts))
 
 
+def leaves_of(node: Selection, negated: bool = False) -> Iterator[tuple[At, bool]]:
+    """Yield each `at` of a selection, and whether it lies under an odd number of complements."""
+    if isinstance(node, At):
+        yield node, negated
+    elif isinstance(node, Complement):
+        yield from leaves_of(node.part, not negated)
+    elif isinstance(node, Union | Intersection):
+        for part in node.parts:
+            yield from leaves_of(part, negated)
+
+
 def named_arrays(selection: Selection) -> list[NamedArray]:
     """List a selection's masks, and the positions that it gives for each prompt."""
+    given: list[Any] = []
+    for part, _ in leaves_of(selection):
+        given += [item for axis in sites.TOKEN_AXES for item in part.indices.get(axis, ())]
+        given.append(part.mask)
+    return list(filter(is_named, given))
+
+
+def rewritten(selection: Selection, rewrite: Callable[[At], Selection]) -> Selection:
+    """Replace each `at` of a selection by what `rewrite` makes of it."""
     if isinstance(selection, Complement):
-        return named_arrays(selection.part)
+        return Complement(rewritten(selection.part, rewrite))
     if isinstance(selection, Union | Intersection):
-        return [array for part in selection.parts for array in named_arrays(part)]
-    assert isinstance(selection, At)
-    positions = [item for axis in sites.TOKEN_AXES for item in selection.indices.get(axis, ())]
-    return [item for item in (*positions, selection.mask) if is_named(item)]
-
-
-def with_hooks_before_norm(selection: Selection) -> Selection:
-    """What a selection means in a model with a q/k norm, which `hook_q` and `hook_k` precede."""
-
-    def before_norm(part: At) -> Selection:
-        return replace(part, site=_BEFORE_NORM[part.site]) if part.by_hook_name else part
-
-    return _rewritten(selection, before_norm)
-
-
-def with_prompt_spelled_out(selection: Selection) -> Selection:
-    """A selection in which `position="prompt"` has become "all but the generated tokens"."""
-
-    def spelled_out(part: At) -> Selection:
-        positions = part.indices.get("position", ())
-        if not any(isinstance(each, str) and each == WHOLE_PROMPT for each in positions):
-            return part
-        if len(positions) > 1:
-            raise InputError(f"{part!r} lists {WHOLE_PROMPT!r}, which is every position of it.")
-        indices = {axis: given for axis, given in part.indices.items() if axis != "position"}
-        single = tuple(axis for axis in part.single if axis != "position")
-        generated = At(part.site, {"position": (GENERATED,)}, ("position",), None)
-        return At(part.site, indices, single, part.mask) & ~generated
-
-    return _rewritten(selection, spelled_out)
-
-
-def _rewritten(selection: Selection, rewrite: Callable[[At], Selection]) -> Selection:
-    if isinstance(selection, Complement):
-        return Complement(_rewritten(selection.part, rewrite))
-    if isinstance(selection, Union | Intersection):
-        return replace(selection, parts=tuple(_rewritten(p, rewrite) for p in selection.parts))
+        return replace(selection, parts=tuple(rewritten(p, rewrite) for p in selection.parts))
     assert isinstance(selection, At)
     return rewrite(selection)
+
+
+def before_norm(part: At) -> Selection:
+    """What an `at` means in a model with a q/k norm, which `hook_q` and `hook_k` precede."""
+    return replace(part, site=_BEFORE_NORM[part.site]) if part.by_hook_name else part
+
+
+def prompt_spelled_out(part: At) -> Selection:
+    """Turn `position="prompt"` into "all but the generated tokens"."""
+    positions = part.indices.get("position", ())
+    if not any(isinstance(each, str) and each == WHOLE_PROMPT for each in positions):
+        return part
+    if len(positions) > 1:
+        raise InputError(f"{part!r} lists {WHOLE_PROMPT!r}, which is every position of it.")
+    indices = {axis: given for axis, given in part.indices.items() if axis != "position"}
+    single = tuple(axis for axis in part.single if axis != "position")
+    generated = At(part.site, {"position": (GENERATED,)}, ("position",), None)
+    return At(part.site, indices, single, part.mask) & ~generated
 
 
 def as_selection(where: object) -> Selection:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Int
 
 from jaxinterp.interventions.prompts import GENERATED, Batch
-from jaxinterp.resolve.origins import Origin, position_labels
+from jaxinterp.resolve.origins import Origin
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +51,8 @@ class Finished(Batch):
         columns = self._reply_columns()
         return self.prompts.followed_by(np.take_along_axis(self.tokens, columns, 1))
 
-    def take(self, rows: np.ndarray) -> "Finished":
-        part = super().take(rows)
-        assert isinstance(part, Finished)
-        return replace(part, prompts=self.prompts.take(rows))
+    def take(self, rows: np.ndarray) -> Self:
+        return replace(super().take(rows), prompts=self.prompts.take(rows))
 
     def columns_of(self, position: Any) -> Int[np.ndarray, "prompt token"]:
         if self.prompts.is_generated(position):
@@ -76,16 +74,11 @@ class Finished(Batch):
 
 
 class FinishedOrigin(Origin):
-    """That of a recording of `Finished` texts, where generated tokens count from the first."""
+    """That of a recording of `Finished` texts, where a reply alone is numbered from 0."""
 
     def labels(self, axis: str) -> list[Any] | None:
         assert isinstance(self.batch, Finished)
-        is_reply = list(map(self.batch.prompts.is_generated, self.positions))
-        if axis != "position" or not any(is_reply):
-            return super().labels(axis)
-        steps = range(self.batch.columns_of(GENERATED).shape[1])
-        if len(is_reply) == 1:
-            return list(steps)
-        as_span = position_labels((GENERATED,), self.batch)
-        renamed = {old: f"{GENERATED}[{step}]" for old, step in zip(as_span, steps, strict=True)}
-        return [renamed.get(label, label) for label in position_labels(self.positions, self.batch)]
+        is_reply = [self.batch.prompts.is_generated(position) for position in self.positions]
+        if axis == "position" and is_reply == [True]:
+            return list(range(self.columns.shape[1]))
+        return super().labels(axis)

@@ -9,7 +9,7 @@ from functools import reduce
 from operator import and_, or_
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
 from jaxinterp.interventions.arrays import is_traced
 from jaxinterp.interventions.selections import At, Complement, Intersection, Selection, Union
@@ -49,14 +49,13 @@ class TokenGroups:
         by_prompt = any(f.shape[1] > 1 and not _tells_tokens_apart(f) for f in flags)
         return cls(layout, shape, group_of, len(first), parts, by_prompt)
 
-    @property
-    def occupied(self) -> Bool[np.ndarray, "#prompt group"]:
-        """Whether each prompt has a token of each group."""
+    def occupied(self, by_group: Mask) -> Mask:
+        """Clear, in a mask [prompt or 1, group, *features], the groups that a prompt lacks."""
         rows = len(self.group_of) if self.by_prompt else 1
         flags = np.full((rows, self.count), rows == 1)
         if rows > 1:
             np.put_along_axis(flags, self.group_of, True, 1)
-        return flags
+        return by_group & np.expand_dims(flags, tuple(range(2, by_group.ndim)))
 
 
 def _tells_tokens_apart(factor: Flags) -> bool:
@@ -129,7 +128,7 @@ class Evaluation:
             if self.at_most and is_traced(factor):
                 inside = inside & (not negated)
                 continue
-            factor = factor[layout.layer_of(self.stage) if len(factor) > 1 else 0]
+            factor = factor[self.stage if len(factor) > 1 else 0]
             if factor.size == 1 and not is_traced(factor) and not factor.any():
                 return np.array(negated)
             inside = inside & (factor[self.rows] if len(factor) > 1 else factor)

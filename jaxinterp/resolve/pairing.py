@@ -161,6 +161,13 @@ def pair_with_reference(
     """Find, for each selected token, the column of every reference prompt to average."""
     _require_equal_spans(base, reference, by_anchor, averaged=True)
     alike = len({*base.lengths, *reference.lengths}) == 1
+    # A name that the references lack is refused wherever it stands in a union.
+    for (_, name), tokens in by_anchor.items():
+        if isinstance(name, str) and name not in reference.defined and tokens.any() and not alike:
+            raise InputError(
+                "The reference prompts differ in length from the prompts and do not name the "
+                f"position {name!r}. Name it there too, with ji.Prompts."
+            )
     base_columns, lengths = np.arange(base.width), reference.lengths[:, None]
     # Every set of columns that a token could meet: by each distance from the end, by each from the
     # start, and by each name. Equal sets get one number, so that anchors can be compared.
@@ -183,11 +190,6 @@ def pair_with_reference(
         return from_start[positions] if anchor is Counted.FROM_START else from_end
 
     def check(anchor: PositionAnchor, tokens: Tokens) -> None:
-        if isinstance(anchor, str) and anchor not in reference.defined and not alike:
-            raise InputError(
-                f"The reference prompts differ in length from the prompts and do not name the "
-                f"position {anchor!r}. Name it there too, with ji.Prompts."
-            )
         counts_back = anchor in (Counted.FROM_END, Counted.UNSTATED)
         if site.has_keys and not alike and not counts_back:
             raise InputError(
@@ -202,10 +204,6 @@ def pair_with_reference(
                 "tokens. Give longer reference prompts, or select fewer positions."
             )
 
-    # A name that the references lack is refused wherever it stands in a union.
-    for (_, anchor), tokens in by_anchor.items():
-        if isinstance(anchor, str) and anchor not in reference.defined and tokens.any():
-            check(anchor, np.zeros_like(tokens))
     column_sets = _source_columns(base, by_anchor, find, check, "the reference prompts")
     used = np.unique(column_sets[column_sets >= 0]) if (column_sets >= 0).any() else from_end[-1:]
     entries = np.where(column_sets >= 0, np.searchsorted(used, column_sets), -1)

@@ -5,7 +5,6 @@ tokens that a pass is about to compute.
 """
 
 import copy
-from collections.abc import Iterator
 from functools import reduce
 from operator import or_
 
@@ -18,13 +17,14 @@ from jaxinterp.interventions.arrays import is_traced
 from jaxinterp.interventions.prompts import WHOLE_PROMPT, Batch
 from jaxinterp.interventions.selections import (
     At,
-    Complement,
     Intersection,
     Position,
     Selection,
     Union,
-    with_hooks_before_norm,
-    with_prompt_spelled_out,
+    before_norm,
+    leaves_of,
+    prompt_spelled_out,
+    rewritten,
 )
 from jaxinterp.nn.layout import SiteLayout, Sizes
 from jaxinterp.nn.outline import outline
@@ -50,13 +50,13 @@ class Region:
     def __init__(self, selection: Selection, spec: Spec, batch: Batch) -> None:
         declared = outline(spec)
         if "q_unnormed" in declared.sites:
-            selection = with_hooks_before_norm(selection)
+            selection = rewritten(selection, before_norm)
         if WHOLE_PROMPT not in batch.defined:
-            selection = with_prompt_spelled_out(selection)
+            selection = rewritten(selection, prompt_spelled_out)
         self.selection, self.spec, self.batch = selection, spec, batch
         self.sites = self.selection.sites
         self._rows = np.arange(len(batch))
-        self._parts = {at: resolve_at(at, spec, batch) for at, _ in _leaves(self.selection)}
+        self._parts = {at: resolve_at(at, spec, batch) for at, _ in leaves_of(self.selection)}
         self._groups = {s: TokenGroups.of(declared.site(s), self._parts) for s in self.sites}
         self.stages = {
             site: [stage for stage in self.layout(site).stages if self._selects_any(site, stage)]
@@ -183,7 +183,7 @@ class Region:
             if axis not in sizes:
                 flags[0] = True
                 continue
-            mask = self._occupied(site, self._by_group(site, stage, at_most=True))
+            mask = self._groups[site].occupied(self._by_group(site, stage, at_most=True))
             place = 2 + list(sizes).index(axis)
             flags[: sizes[axis]] |= mask.any(tuple(i for i in range(mask.ndim) if i != place))
         return flags
@@ -207,7 +207,7 @@ class Region:
     def anchors(self, site: str) -> list[PositionAnchor]:
         """List the anchors that an entry may have, judged by the selection's form."""
         possible: set[PositionAnchor] = set()
-        for at, negated in _leaves(self.selection):
+        for at, negated in leaves_of(self.selection):
             stated = self._parts[at].positions
             if negated or (at.site == site and not stated):
                 possible.add(Counted.UNSTATED)
@@ -257,7 +257,7 @@ class Region:
 
     def leaves(self, site: str) -> list[tuple[At, bool]]:
         """List each `at` of a site, and whether it lies under an odd number of complements."""
-        return [(at, negated) for at, negated in _leaves(self.selection) if at.site == site]
+        return [(at, negated) for at, negated in leaves_of(self.selection) if at.site == site]
 
     def _parts_agree(self, site: str, axis: str) -> bool:
         leaves = self.leaves(site)
@@ -273,12 +273,7 @@ class Region:
 
     def _selects_any(self, site: str, stage: int) -> bool:
         possible = self._by_group(site, stage, at_most=True)
-        return bool(possible.any() and self._occupied(site, possible).any())
-
-    def _occupied(self, site: str, by_group: Mask) -> Mask:
-        """Clear the groups of which a prompt has no token."""
-        occupied = self._groups[site].occupied
-        return by_group & np.expand_dims(occupied, tuple(range(2, by_group.ndim)))
+        return bool(possible.any() and self._groups[site].occupied(possible).any())
 
     def _part_by_group(self, site: str, stage: int, anchor: PositionAnchor | None) -> Mask:
         mask = self._by_group(site, stage, anchor)
@@ -329,16 +324,6 @@ def _names_layers(node: Selection) -> bool:
 
 def _any_entry(mask: Mask) -> Bool[np.ndarray, "#prompt group"]:
     return np.asarray(mask.any(tuple(range(2, mask.ndim))))
-
-
-def _leaves(node: Selection, negated: bool = False) -> Iterator[tuple[At, bool]]:
-    if isinstance(node, At):
-        yield node, negated
-    elif isinstance(node, Complement):
-        yield from _leaves(node.part, not negated)
-    elif isinstance(node, Union | Intersection):
-        for part in node.parts:
-            yield from _leaves(part, negated)
 
 
 def _same(a: Indices | None, b: Indices | None) -> bool:

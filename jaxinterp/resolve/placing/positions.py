@@ -11,14 +11,7 @@ from jaxinterp.resolve import pairing
 from jaxinterp.resolve.anchors import Counted, named_tokens
 from jaxinterp.resolve.origins import Origin, position_labels
 from jaxinterp.resolve.pairing import SourceColumns
-from jaxinterp.resolve.placing.target import (
-    BY_ORDER_ALONE,
-    HOW_TO_MOVE,
-    Target,
-    lost_indices,
-    require_one_length,
-    takes_mean,
-)
+from jaxinterp.resolve.placing.target import BY_ORDER_ALONE, HOW_TO_MOVE, Target
 from jaxinterp.resolve.requests import HIDDEN_SCORE
 from jaxinterp.resolve.values import entries_by_size, entries_in_order
 
@@ -40,10 +33,10 @@ def place_positions(value: NamedArray, data: jax.Array, target: Target) -> Posit
     entries = entries_by_size(data.shape[2], target.region, target.site, target.what)
     _require_one_value_each(data, entries, target)
     if origin is None and data.shape[2] == target.size("position") and "prompt" not in sizes(value):
-        require_one_length("position", target)
+        target.require_one_length("position")
     if origin is not None and (origin.averaged or former.get("prompt") is origin):
         if _differ(_by_origin(origin, data, target), entries, origin, target):
-            raise lost_indices("other tokens, or padding, in these places", target)
+            raise target.lost_indices("other tokens, or padding, in these places")
     elif target.kind in ("patch", "mean"):
         _refuse_seeming_padding(data, entries, origin, target)
     return Positions(entries)
@@ -80,7 +73,7 @@ def _differ(paired: Positions, entries: SourceColumns, origin: Origin, target: T
     """Whether plain `entries` into a recording take other tokens than `paired` does."""
     assert paired.entries is not None
     columns = origin.columns
-    if not takes_mean(origin, target):
+    if not target.takes_mean(origin):
         rows = np.arange(target.size("prompt"))[:, None] % len(columns)
         differs = columns[rows, paired.entries] != columns[rows, entries]
     elif paired.averaged is None:
@@ -95,7 +88,7 @@ def _differ(paired: Positions, entries: SourceColumns, origin: Origin, target: T
 
 def _paired(origin: Origin, target: Target) -> Positions:
     """As the recorded prompts would be paired, had they been given themselves."""
-    if not takes_mean(origin, target):
+    if not target.takes_mean(origin):
         return _paired_as_source(origin, target)
     base = target.region.batch
     pairs = pairing.pair_with_reference(base, origin.batch, target.layout, target.by_anchor)

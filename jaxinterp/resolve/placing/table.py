@@ -16,19 +16,12 @@ from jaxinterp.interventions.arrays import (
     spread,
 )
 from jaxinterp.resolve import pairing
-from jaxinterp.resolve.anchors import Counted
+from jaxinterp.resolve.anchors import Counted, TokensByAnchor
 from jaxinterp.resolve.indices import Indices
 from jaxinterp.resolve.origins import Origin
 from jaxinterp.resolve.placing.coverage import require_recorded
 from jaxinterp.resolve.placing.positions import Positions, place_positions
-from jaxinterp.resolve.placing.target import (
-    BY_ORDER_ALONE,
-    HOW_TO_MOVE,
-    Target,
-    lost_indices,
-    require_one_length,
-    takes_mean,
-)
+from jaxinterp.resolve.placing.target import BY_ORDER_ALONE, HOW_TO_MOVE, Target
 from jaxinterp.resolve.requests import HIDDEN_SCORE
 from jaxinterp.resolve.values import ValueTable, as_named, misfit, places_by_size
 
@@ -43,20 +36,19 @@ def given_table(value: Any, target: Target) -> ValueTable:
     value = as_named(value, target.region.features(site), what)
     data = spread(value, target.layout.axes, what)
     data = data if target.layout.has_layers else data[None]
-    have, origin = sizes(value), origin_of(value)
-    _check_sizes(have, origin, target)
-    if (keyed := former_origins(value).get("key_position")) is not None:
-        averaged = takes_mean(keyed, target)
-        other = keyed.batch if averaged else pairing.paired(target.region.batch, keyed.batch)
-        pairing.require_same_keys(target.region.batch, other, target.keys, averaged)
-    elif "key_position" in have and "prompt" not in have:
-        require_one_length("key_position", target)
-    recording = origin or _computed_from(value)
+    have, prompts = sizes(value), target.size("prompt")
+    if target.kind != "mean" and have.get("prompt", 1) not in (1, prompts):
+        raise misfit(what, "prompt", have["prompt"], prompts, None)
+    indexed = [axis for axis in have if axis not in ("prompt", "position", "key_position")]
+    if "layer" not in have:
+        _require_layers_alike(indexed, target)
+    if "key_position" in have:
+        _require_keys_line_up(value, target)
+    recording = origin_of(value) or _computed_from(value)
     if recording is not None and target.kind in ("patch", "mean"):
         _require_same_site(recording, target)
     if target.whole_vectors:
         _require_whole_vectors(value, target)
-    indexed = [axis for axis in have if axis not in ("prompt", "position", "key_position")]
     places = {axis: _places(value, axis, target) for axis in indexed}
     positions = place_positions(value, data, target) if "position" in have else Positions()
     if recording is not None and not recording.region.is_box and target.kind in ("patch", "mean"):
@@ -89,35 +81,31 @@ def _require_same_site(origin: Origin, target: Target) -> None:
         )
 
 
-def _check_sizes(have: dict[str, int], origin: Origin | None, target: Target) -> None:
-    """Of the axes that cannot be selected in part."""
-    for axis, count in have.items():
-        if axis == "prompt":
-            fits = target.kind == "mean" or count in (1, target.size(axis))
-        elif axis == "key_position":
-            fits = origin is not None or count == target.size(axis)
-        else:
-            fits = True
-            _require_one_size(axis, have, target)
-        if not fits:
-            raise misfit(target.what, axis, count, target.size(axis), None)
-    if origin is not None and "key_position" in have and not takes_mean(origin, target):
-        # Whichever query is taken, its keys must line up with the prompt's.
-        base, unstated = target.region.batch, (Counted.UNSTATED, Counted.UNSTATED)
-        source = pairing.paired(base, origin.batch)
-        pairing.pair_with_source(
-            target.codec, base, source, target.layout, {unstated: target.tokens}
-        )
+def _require_keys_line_up(value: NamedArray, target: Target) -> None:
+    """Keys cannot be selected in part, so whichever query is taken brings all of its own."""
+    have, base, is_recording = sizes(value), target.region.batch, origin_of(value) is not None
+    if not is_recording and have["key_position"] != base.width:
+        raise misfit(target.what, "key_position", have["key_position"], base.width, None)
+    if (origin := former_origins(value).get("key_position")) is not None:
+        averaged = target.takes_mean(origin)
+        other = origin.batch if averaged else pairing.paired(base, origin.batch)
+        if is_recording and not averaged:
+            by_anchor: TokensByAnchor = {(Counted.UNSTATED, Counted.UNSTATED): target.tokens}
+            pairing.pair_with_source(target.codec, base, other, target.layout, by_anchor)
+        pairing.require_same_keys(base, other, target.keys, averaged)
+    elif "prompt" not in have:
+        target.require_one_length("key_position")
 
 
-def _require_one_size(axis: str, have: dict[str, int], target: Target) -> None:
+def _require_layers_alike(axes: list[str], target: Target) -> None:
     """Refuse one array for several layers, along an axis on which they differ."""
-    stages = target.region.stages[target.site]
-    if "layer" not in have and len({target.layout.sizes_at(s).get(axis) for s in stages}) > 1:
-        raise InputError(
-            f"{target.what} have an axis {axis!r}, along which the selected layers differ in size. "
-            "Select layers that are alike, or give the values a `layer` axis."
-        )
+    by_layer = [target.layout.sizes_at(stage) for stage in target.region.stages[target.site]]
+    for axis in axes:
+        if len({declared.get(axis) for declared in by_layer}) > 1:
+            raise InputError(
+                f"{target.what} have an axis {axis!r}, along which the selected layers differ in "
+                "size. Select layers that are alike, or give the values a `layer` axis."
+            )
 
 
 def _require_whole_vectors(value: NamedArray, target: Target) -> None:
@@ -141,10 +129,8 @@ def _by_stage(data: jax.Array, places: dict[str, Indices], target: Target) -> di
     """Split [layer, prompt, entry, *features] by edited stage, each over all heads or neurons."""
     layout = target.layout
     for axis, name in enumerate(layout.features, 3):
-        order = places.get(name)
-        if order is not None and (
-            is_traced(order) or not np.array_equal(order, range(data.shape[axis]))
-        ):
+        order = places.get(name, np.arange(data.shape[axis]))
+        if is_traced(order) or not np.array_equal(order, range(data.shape[axis])):
             data = jnp.take(data, order, axis)
     edited = target.region.stages[target.site]
     if len(data) == 1 and layout.is_uniform:
@@ -165,7 +151,7 @@ def _places(value: NamedArray, axis: str, target: Target) -> Indices:
     if origin is not None and not is_traced(by_size):
         needed = target.needs(axis)
         if (by_size != _places_by_origin(origin, axis, target))[needed].any():
-            raise lost_indices(f"the {axis}s {origin.indices(axis).tolist()}", target)
+            raise target.lost_indices(f"the {axis}s {origin.indices(axis).tolist()}")
     return by_size
 
 

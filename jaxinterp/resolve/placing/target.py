@@ -68,24 +68,22 @@ class Target:
                 needed |= region.touched(self.site, axis)[: len(needed)]
         return np.flatnonzero(needed)
 
+    def takes_mean(self, origin: Origin) -> bool:
+        return origin.averaged or self.kind == "mean"
 
-def takes_mean(origin: Origin, target: Target) -> bool:
-    return origin.averaged or target.kind == "mean"
-
-
-def lost_indices(where: str, target: Target) -> InputError:
-    return InputError(
-        f"{target.what} were computed from a recording that has {where}, and no longer know which "
-        f"is which. Record just what is edited, in the selection's order. {BY_ORDER_ALONE}"
-    )
-
-
-def require_one_length(axis: str, target: Target) -> None:
-    """Refuse hand-made values along a whole axis of tokens, if they could count from either end."""
-    batch, listed = target.region.batch, target.region.indices(target.site, axis)
-    if not batch.is_of_one_length and (listed is None or listed.shape[1] != batch.width):
-        raise InputError(
-            f"{target.what} have one entry for each {axis}, but the prompts differ in length, so "
-            "they could count from either end. List the positions in the selection, with a value "
-            "for each. Or give the values a `prompt` axis, and pad each row on the left."
+    def lost_indices(self, where: str) -> InputError:
+        return InputError(
+            f"{self.what} were computed from a recording that has {where}, and no longer know "
+            "which is which. Record just what is edited, in the selection's order. "
+            + BY_ORDER_ALONE
         )
+
+    def require_one_length(self, axis: str) -> None:
+        """Refuse hand-made values along a whole axis of tokens that could count from either end."""
+        batch, listed = self.region.batch, self.region.indices(self.site, axis)
+        if not batch.is_of_one_length and (listed is None or listed.shape[1] != batch.width):
+            raise InputError(
+                f"{self.what} have one entry for each {axis}, but the prompts differ in length, so "
+                "they could count from either end. List the positions in the selection, with a "
+                "value for each. Or give the values a `prompt` axis, and pad each row on the left."
+            )
