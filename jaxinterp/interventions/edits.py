@@ -12,6 +12,7 @@ import numpy as np
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.arrays import NamedArray, is_named
 from jaxinterp.interventions.selections import Selection, as_selection
+from jaxinterp.interventions.sites import is_whole
 
 Values = float | jax.typing.ArrayLike | NamedArray
 
@@ -307,7 +308,7 @@ def noise(where: Selection, std: Values, seed: int = 0) -> Edit:
           tool, in every cell of a sweep, and however the work is split into chunks or over devices.
         - To average over several draws, repeat the prompts.
     """
-    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
+    if not is_whole(seed, 0) or seed >= 2**32:
         raise InputError(f"seed={seed!r:.80} must be a whole number from 0 to 2**32 - 1.")
     if isinstance(std, int | float | np.number) and not 0 <= float(std) < np.inf:
         raise InputError(f"std={std!r} must be a finite number, 0 or more.")

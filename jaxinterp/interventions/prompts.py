@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -95,8 +95,7 @@ class Prompts:
                 attention_mask = _rows(texts["attention_mask"])
             texts = _rows(texts["input_ids"])
         self.items = _items(texts)
-        if (index := _index_of(texts)) is not None:
-            self._index = index
+        self._index = _index_of(texts)
         if attention_mask is not None:
             self.items, self._masked = _unpadded(self.items, attention_mask), True
         self.bos = bos
@@ -157,9 +156,7 @@ class Prompts:
               that every run has the same text.
         """
         prompts = cls(model._chat_texts(conversations, options), positions, spans=spans, bos=False)
-        prompts._templated = True
-        if (index := _index_of(conversations)) is not None:
-            prompts._index = index
+        prompts._templated, prompts._index = True, _index_of(conversations)
         return prompts
 
     @classmethod
@@ -232,8 +229,7 @@ class Prompts:
         spans = {name: [value[i] for i in rows] for name, value in self.spans.items()}
         mask = [[1] * len(ids) for ids in items] if self._masked else None
         prompts = Prompts(items, positions, spans=spans, bos=bos, attention_mask=mask)
-        if self._templated and bos == self.bos:
-            prompts._templated = True
+        prompts._templated = self._templated and bos == self.bos
         if self._index is not None:
             prompts._index = self._index[np.asarray(rows)]
         return prompts
@@ -380,11 +376,8 @@ def _unpadded(items: list[Any], attention_mask: Any) -> list[list[int]]:
     result = []
     for row, (ids, mask) in enumerate(zip(items, masks, strict=True)):
         what = f"The attention_mask of prompt {row} is {mask!r:.80}"
-        if (
-            not isinstance(mask, list)
-            or len(mask) != len(ids)
-            or any(m not in (0, 1) for m in mask)
-        ):
+        has_one_each = isinstance(mask, list) and len(mask) == len(ids)
+        if not has_one_each or any(flag not in (0, 1) for flag in mask):
             raise InputError(f"{what}. Give a 0 or a 1 for each of its {len(ids)} ids.")
         real = np.flatnonzero(mask)
         if not real.size or real[-1] - real[0] >= real.size:
@@ -467,7 +460,7 @@ class Batch:
         length = self.positions[row, self.width - 1] + 1  # `lengths` would compute every prompt's
         return self.tokens[row, self.width - length : self.width].tolist()
 
-    def take(self, rows: np.ndarray) -> Batch:
+    def take(self, rows: np.ndarray) -> Self:
         """Keep only some prompts."""
         names = {name: columns[rows] for name, columns in self.names.items()}
         spans = {name: ends[rows] for name, ends in self.spans.items()}

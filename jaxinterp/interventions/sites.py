@@ -6,13 +6,14 @@ Which sites a model has, and their axes, is for its modules to declare (`nn/site
 import difflib
 import re
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
 from jaxinterp.errors import InputError, suggest
 
 # Each built-in site's hook name, as in TransformerLens where it has one, in order of computation.
-_HOOKS = {
+HOOKS = {
     "embed": "hook_embed",
     "resid_pre": "blocks.{}.hook_resid_pre",
     "attn_in": "blocks.{}.attn.hook_in",
@@ -40,7 +41,7 @@ _HOOKS = {
     "resid_post": "blocks.{}.hook_resid_post",
     "final_norm": "ln_final.hook_out",
 }
-SITES = tuple(_HOOKS)
+SITES = tuple(HOOKS)
 FEATURES = "features"  # a dictionary's site, unless it is attached under another name
 TOKEN_AXES = ("position", "key_position")
 AXES = ("layer", *TOKEN_AXES, "head", "neuron", "feature", "expert", "embed", "head_dim")
@@ -90,13 +91,13 @@ def check_declared(name: object, layer: object, sizes: Mapping[str, object]) -> 
         )
     if _is_hook_name(name) or _near_miss(name, (*SITES, FEATURES)):
         raise InputError(f"{name!r} is too like a name of the built-in sites. Choose another.")
-    if layer is not None and not _is_whole(layer, 0):
+    if layer is not None and not is_whole(layer, 0):
         raise InputError(f"The site {name!r} has layer={layer!r:.80}. Give a number from 0 up.")
     for axis, size in sizes.items():
         if axis in ("prompt", "position", "mask", "site") or _near_miss(axis, AXES):
             raise InputError(f"The site {name!r} cannot declare an axis {axis!r}. Rename it.")
         is_keys = axis == "key_position"
-        if (size is not None or axis != list(sizes)[-1]) if is_keys else not _is_whole(size, 1):
+        if (size is not None or axis != list(sizes)[-1]) if is_keys else not is_whole(size, 1):
             raise InputError(
                 f"The site {name!r} has {axis}={size!r:.80}. Give each axis its size, and "
                 "key_position=None last if there are keys."
@@ -110,17 +111,17 @@ def in_order(names: Collection[str]) -> tuple[str, ...]:
 
 def hook_name(site: str, layer: int | None) -> str:
     """The TransformerLens spelling of a built-in site."""
-    return _HOOKS[site].format(layer)
+    return HOOKS[site].format(layer)
 
 
 def _is_hook_name(name: str) -> bool:
     return name.startswith(("blocks.", "hook_", "ln_final.")) or ".hook_" in name
 
 
-def _is_whole(value: object, least: int) -> bool:
-    return (
-        isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= least)
-    )
+def is_whole(value: Any, least: int) -> bool:
+    """Whether a value is a Python or NumPy integer, and `least` or more. A bool is none."""
+    is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    return is_integer and bool(value >= least)
 
 
 def _near_miss(name: str, known: Collection[str]) -> str | None:

@@ -271,7 +271,7 @@ class Model(nnx.Module):
             )
         if truncate is not False:
             raise InputError("truncate= cuts the texts of a stored recording. Give store= too.")
-        return self._presented(self._record(prompts, where, edits, bos, average=False), labelled)
+        return self._record(prompts, where, edits, bos, labelled, average=False)
 
     def record_mean(
         self,
@@ -303,7 +303,7 @@ class Model(nnx.Module):
             >>> dict(mean.named_shape)
             {'position': 5, 'head_dim': 24}
         """
-        return self._presented(self._record(prompts, where, edits, bos, average=True), labelled)
+        return self._record(prompts, where, edits, bos, labelled, average=True)
 
     def grad(
         self,
@@ -348,9 +348,9 @@ class Model(nnx.Module):
             - Each token's choice of experts is held fixed.
             - `ji.metrics.kl` and `ji.metrics.indirect_effect` need an edit to compare with.
         """
-        given = as_prompts(prompts, bos), as_selection(where), edits, metric
-        by_site = self._presented(site_gradients(self.network, codec(self), *given), labelled)
-        return by_site if len(given[1].sites) > 1 else next(iter(by_site.values()))
+        prompts, where = as_prompts(prompts, bos), as_selection(where)
+        by_site = site_gradients(self.network, codec(self), prompts, where, edits, metric)
+        return self._presented(by_site, where, labelled)
 
     def generate(
         self,
@@ -425,13 +425,9 @@ class Model(nnx.Module):
         where = None if record is None else as_selection(record)
         prompts = as_prompts(prompts, bos)
         options = GenerationOptions(max_tokens, temperature, seed, stop, top_k, top_p)
+        network, endings = self.network, endings_of(self, prompts, options)
         results, values = continue_prompts(
-            self.network,
-            endings_of(self, prompts, options),
-            prompts,
-            as_edits(edits),
-            options,
-            where,
+            network, endings, prompts, as_edits(edits), options, where
         )
         if broken := [row for row, continuation in enumerate(results) if not continuation.finite]:
             raise InputError(
@@ -439,10 +435,7 @@ class Model(nnx.Module):
                 'Look for an edit that gives NaN or overflows, or load with dtype="float32".'
             )
         texts = [continuation.output for continuation in results]
-        if where is None:
-            return texts
-        by_site = self._presented(values, labelled)
-        return texts, by_site if len(where.sites) > 1 else next(iter(by_site.values()))
+        return texts if where is None else (texts, self._presented(values, where, labelled))
 
     def run_with_cache(self, prompts: PromptsLike, names_filter: Any = None) -> tuple[Any, Any]:
         """Run the model and keep its activations, with TransformerLens's hook names and shapes.
@@ -762,17 +755,18 @@ class Model(nnx.Module):
         return network, batch, bind_all(network, coder, batch, as_edits(edits))
 
     def _record(
-        self, prompts: Any, where: Any, edits: NestedEdits, bos: bool | None, average: bool
+        self, prompts: Any, where: Any, edits: Any, bos: bool | None, labelled: bool, average: bool
     ) -> Any:
         network, batch, bound = self._bind(prompts, edits, bos)
         region = Region(as_selection(where), self.spec, batch).require_any()
-        results = recording.record(network, batch, bound, region, average=average)
-        return results if len(region.sites) > 1 else results[region.sites[0]]
+        by_site = recording.record(network, batch, bound, region, average=average)
+        return self._presented(by_site, region.selection, labelled)
 
-    def _presented(self, results: NamedArray | dict[str, NamedArray], labelled: bool) -> Any:
-        if isinstance(results, dict):
-            return {site: self._presented(values, labelled) for site, values in results.items()}
-        return with_labels(results, codec(self)) if labelled else results
+    def _presented(self, by_site: dict[str, Any], where: Selection, labelled: bool) -> Any:
+        """Give a dict for a selection of several sites, and otherwise the one site's array."""
+        if labelled:
+            by_site = {site: with_labels(values, codec(self)) for site, values in by_site.items()}
+        return by_site if len(where.sites) > 1 else next(iter(by_site.values()))
 
     def _chat_texts(self, conversations: Any, options: Mapping[str, Any]) -> list[str]:
         """What `Prompts.chat` is made of."""

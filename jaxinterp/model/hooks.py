@@ -41,9 +41,9 @@ _SHORT = {
     "post": "mlp_post",
 }
 # The site `final_norm` includes the gain and bias. TransformerLens also has a hook before them.
-_FINAL = {NORMALIZED: "ln_final.hook_normalized", "final_norm": "ln_final.hook_out"}
+_HOOKS = sites.HOOKS | {NORMALIZED: "ln_final.hook_normalized"}
 # In a model that norms queries and keys, TransformerLens's `hook_q` comes before that norm.
-_NORMED = {"q": "q_normed", "k": "k_normed"}
+_HOOKS |= {f"{site}_normed": f"{_HOOKS[site]}_normed" for site in ("q", "k")}
 _LEFT_OUT_BY_DEFAULT = ("hook_result", "hook_in", "hook_expert_out")
 
 
@@ -74,7 +74,7 @@ class Cache(dict[str, np.ndarray]):
         site = _SHORT.get(str(short), str(short))
         if isinstance(layer, int) and layer < 0:
             layer += self.layers
-        name = _name(site, layer) if site in (*sites.SITES, *_FINAL, *_NORMED.values()) else key
+        name = _HOOKS[site].format(layer) if site in _HOOKS else key
         if name not in self:
             raise _NotCached(f"The cache holds no {key!r}. {suggest(name, self)}")
         return self[name]
@@ -151,14 +151,8 @@ def _run(network: Network, batch: Batch, hooks: Hooks, held: int, *, may_edit: b
     return np.where(batch.valid[:, :, None], logits, 0)
 
 
-def _name(site: str, layer: int | None) -> str:
-    if site in _NORMED.values():
-        return f"blocks.{layer}.attn.hook_{site}"
-    return _FINAL[site] if site in _FINAL else sites.hook_name(site, layer)
-
-
-def _model_name(spec: Spec, site: str, stage: int) -> str:
-    return _name(_NORMED[site] if _is_normed(spec, site, stage) else site, stage)
+def _hook_name(spec: Spec, site: str, stage: int) -> str:
+    return _HOOKS[f"{site}_normed" if _is_normed(spec, site, stage) else site].format(stage)
 
 
 def _is_normed(spec: Spec, site: str, stage: int) -> bool:
@@ -175,7 +169,7 @@ def _points(spec: Spec, names: Names) -> list[Point]:
     stages = {name: site.stages for name, site in outline(spec).sites.items()}
     stages[NORMALIZED] = [spec.layers]
     known = {
-        _model_name(spec, site, stage): (site, stage)
+        _hook_name(spec, site, stage): (site, stage)
         for site in (*sites.SITES, NORMALIZED)
         for stage in stages.get(site, ())
     }
@@ -208,10 +202,9 @@ class _Hooking(Tap):
     def edits(self, point: str) -> bool:
         return self.may_edit and self.wants(point)
 
-    def __call__(self, point: str, value: Any) -> Any:
-        return self._hooked(point, value) if self.wants(point) else value
-
-    def _hooked(self, site: str, value: jax.Array) -> jax.Array:
+    def __call__(self, site: str, value: Any) -> Any:
+        if not self.wants(site):
+            return value
         spec, has_keys = self.network.spec, site in ("scores", "pattern")
         shown = np.array(to_host(self.network.mesh, value), wide(value.dtype))
         padding = np.asarray(self.view.slots.position) < 0
@@ -230,7 +223,7 @@ class _Hooking(Tap):
             seen = self.view.slots.sees(self.view.keys, window)
             seen = np.asarray(seen) & ~padding[:, None]
             shown = np.where(seen[:, None], shown, np.finfo(shown.dtype).min)
-        hook = HookPoint(_model_name(spec, site, self.stage))
+        hook = HookPoint(_hook_name(spec, site, self.stage))
         for fn in self.hooks[site, self.stage]:
             result = fn(shown, hook=hook) if _takes_keyword(fn) else fn(shown, hook)
             if result is None:

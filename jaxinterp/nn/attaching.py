@@ -300,8 +300,7 @@ def _placed(network: Network, weight: np.ndarray) -> Any:
     """Put a whole copy of a weight on each device, or give its shape to a network being planned."""
     if _is_abstract(network):
         return jax.ShapeDtypeStruct(weight.shape, weight.dtype)
-    sharding = weight_sharding(network.mesh, network.spec, "dictionary")
-    return jax.device_put(weight, sharding)
+    return jax.device_put(weight, weight_sharding(network.mesh, network.spec, "dictionary"))
 
 
 def _fitted(coding: Coding, spec: Spec) -> Coding:
@@ -378,8 +377,7 @@ def _place(site: str, writes: str | None, layer: int | None) -> tuple[str, str, 
             raise InputError(f"A dictionary cannot be at {name!r}. {suggest(name, POINTS)}")
         points.append(point)
         layers += [0] if point == "embed" else [] if named_layer is None else [named_layer]
-    is_index = [isinstance(n, int | np.integer) and not isinstance(n, bool) for n in layers]
-    if not layers or not all(is_index) or len(set(layers)) > 1 or layers[0] < 0:
+    if not all(sites.is_whole(each, 0) for each in layers) or len(set(layers)) != 1:
         raise InputError(
             f"A dictionary is in one layer, and site={site!r} with layer={layer!r:.80} does not "
             "say which. Give its number, from 0 up."
@@ -410,7 +408,7 @@ def _array(name: str, value: Any) -> np.ndarray:
 def _count(k: Any, size: int, grouped: bool) -> int | None:
     if k is None and not grouped:
         return None
-    if isinstance(k, bool) or not isinstance(k, int | np.integer) or not 1 <= k <= size:
+    if not sites.is_whole(k, 1) or k > size:
         raise InputError(f"k={k!r:.80} must be a number of features, from 1 to {size}.")
     if grouped and size % k:
         raise InputError(f"{size} features make no {k} equal groups. Give a k that divides them.")

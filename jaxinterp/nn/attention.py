@@ -19,7 +19,7 @@ from jaxinterp.nn.heads import HeadCounts, MixerOfHeads
 from jaxinterp.nn.linear import Linear
 from jaxinterp.nn.norm import Norm
 from jaxinterp.nn.products import capped, einsum, wide
-from jaxinterp.nn.rope import rotate, rotated_entries
+from jaxinterp.nn.rope import rotate
 from jaxinterp.nn.site import Site, Tap
 from jaxinterp.nn.spec import Rope, Shapes, Spec, Weights, gain_name, with_biases
 
@@ -200,7 +200,7 @@ class Attention(MixerOfHeads):
         if self.k.linear.bias is None or is_bent:
             return None
         bias = self.k.linear.bias[...].reshape(self.k.heads, -1)
-        rotated = rotated_entries(self.settings.rope)
+        rotated = 0 if self.settings.rope is None else 2 * len(self.settings.rope.frequencies)
         return None if rotated == bias.shape[1] else bias.at[:, :rotated].set(0)
 
     def _attend(self, q: Heads, slot_past: KeysValues, context: Context) -> Heads:

@@ -35,12 +35,6 @@ class Places(NamedTuple):
     run: Int[AnyArray, " token"]  # slots attend only to slots of their own run
     start: Int[AnyArray, " token"]  # and to the past's columns before this one
 
-    @classmethod
-    def in_order(cls, prompts: int, length: int) -> "Places":
-        """Prompts of one length, with no past."""
-        columns, zeros = jnp.arange(length), jnp.zeros(length, int)
-        return cls(jnp.broadcast_to(columns, (prompts, length)), columns, zeros, zeros, zeros)
-
     def take(self, tokens: Int[AnyArray, " kept"]) -> "Places":
         return jax.tree.map(lambda field: field[..., tokens], self)
 
@@ -65,7 +59,9 @@ class Visibility(NamedTuple):
 
     @classmethod
     def causal(cls, prompts: int, length: int) -> "Visibility":
-        places = Places.in_order(prompts, length)
+        """Prompts of one length, with no past."""
+        columns, zeros = jnp.arange(length), jnp.zeros(length, int)
+        places = Places(jnp.broadcast_to(columns, (prompts, length)), columns, zeros, zeros, zeros)
         return cls(places, places)
 
 

@@ -82,6 +82,7 @@ class DeltaCache(NamedTuple):
 
 class Delta(MixerOfHeads):
     RECEIVERS = ("q", "k", "v", "decay", "write_strength")
+    summary = "gated delta rule"
 
     def __init__(self, spec: Spec, settings: DeltaSettings, weights: Weights) -> None:
         key_heads, heads = settings.key_heads, settings.heads
@@ -239,10 +240,6 @@ class Delta(MixerOfHeads):
         settings = self.settings
         state = settings.heads * settings.key_dim * settings.head_dim
         return 4 * state + settings.taps * settings.channels["v"].stop
-
-    @property
-    def summary(self) -> str:
-        return "gated delta rule"
 
     @property
     def past_flops(self) -> int:

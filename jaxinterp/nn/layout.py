@@ -77,10 +77,6 @@ class SiteLayout:
         sizes = {a: [each[a] or 0 for each in declared if a in each] for a in self.features}
         return {axis: max(sizes[axis]) or None for axis in self.features if sizes[axis]}
 
-    def layer_of(self, stage: int) -> int:
-        """A stage's index along the `layer` axis of `full_axes`."""
-        return stage if self.has_layers else 0
-
     def require_axis(self, axis: str) -> None:
         if axis not in self.axes:
             raise InputError(

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxinterp.errors import InputError, suggest
-from jaxinterp.interventions.arrays import NamedArray, is_named, named, sizes, spread
+from jaxinterp.interventions.arrays import NamedArray, is_named, is_traced, named, sizes, spread
+from jaxinterp.interventions.sites import is_whole
 from jaxinterp.nn.block import block_shapes
 from jaxinterp.nn.network import Network
 from jaxinterp.nn.outline import outline
@@ -128,8 +128,7 @@ def _find(spec: Spec, name: str, layer: int | None) -> _Place:
                 f"{other}, so it has no `layer` axis. Give one layer as layer=."
             )
         return _Place(key, list(by_layer), {"layer": spec.layers, **by_layer[0]})
-    is_integer = isinstance(layer, int | np.integer) and not isinstance(layer, bool)
-    if not is_integer or not -spec.layers <= layer < spec.layers:
+    if not is_whole(layer, -spec.layers) or layer >= spec.layers:
         raise InputError(
             f"There is no layer {layer!r:.80}. Give one from 0 to {spec.layers - 1}, or leave it "
             "out for all layers."
@@ -168,7 +167,7 @@ def _checked(value: NamedArray, name: str, place: _Place, dtype: jnp.dtype) -> j
         raise InputError(f"The new {name} is complex. Give its real part.")
     data = data.astype(dtype)
     finite = jnp.isfinite(data).all()
-    if not isinstance(finite, jax.core.Tracer) and not finite:
+    if not is_traced(finite) and not finite:
         raise InputError(f"The new {name} holds NaN or infinity. Give finite values.")
     return data
 
@@ -177,8 +176,7 @@ def _in_held_type(new: jax.Array, dtype: jnp.dtype, name: str, *, mixed: bool) -
     """`new` in the type of the weight that it replaces, unless mixed precision would lose by it."""
     narrow = new.astype(dtype)
     same = new.dtype == dtype or (narrow == new).all()
-    is_known = not isinstance(same, jax.core.Tracer)
-    if is_known and same:
+    if not is_traced(same) and same:
         return narrow
     if mixed:
         return new

@@ -54,6 +54,11 @@ class Outline:
             if blocks and len(declared[name]) == spec.layers and layout.has_layers
             if name not in {*self.sparse_sites, "head_out"} and not layout.has_keys
         }
+        self.is_continuous = all(block.mlp.IS_CONTINUOUS for block in blocks)
+        # About what it costs that one token may read another, in the dearest layer.
+        self.pair_flops = max((block.mixer.pair_flops for block in blocks), default=0)
+        # How many numbers later tokens read of one token, in all layers.
+        self.past_entries = sum(block.mixer.past_entries for block in blocks)
         # The planner asks these many times over, and walking a Flax module is slow.
         self.entries = functools.cache(self._entries)
         self._temporaries = functools.cache(self._temporaries_of)
@@ -105,23 +110,9 @@ class Outline:
         """How many weights the blocks hold for each that one token uses."""
         return 1 + sum(block.mlp.unused_flops for block in self.blocks) / self.layer_flops.sum()
 
-    @property
-    def is_continuous(self) -> bool:
-        return all(block.mlp.IS_CONTINUOUS for block in self.distinct_blocks)
-
-    @functools.cached_property
-    def pair_flops(self) -> int:
-        """About what it costs that one token may read another, in the dearest layer."""
-        return max((block.mixer.pair_flops for block in self.distinct_blocks), default=0)
-
     @functools.cached_property
     def difference_form_points(self) -> list[tuple[str, ...]]:
         return self.by_layer(shortcuts.difference_form_points)
-
-    @functools.cached_property
-    def past_entries(self) -> int:
-        """How many numbers later tokens read of one token, in all layers."""
-        return sum(block.mixer.past_entries for block in self.blocks)
 
     def stage_bytes(self, itemsize: int, slots: int, keys: int, tapped: Collection[str]) -> int:
         """Estimate one prompt's temporaries in the largest stage, with some sites tapped."""

@@ -23,8 +23,3 @@ def rotate(rope: Rope | None, x: Heads, positions: Int[AnyArray, "prompt slot"])
         a, b = turned[..., :half], turned[..., half:]
     # Queries and keys are reordered alike, so interleaved pairs need not be put back.
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1).astype(x.dtype)
-
-
-def rotated_entries(rope: Rope | None) -> int:
-    """How many leading entries of a head are rotated."""
-    return 0 if rope is None else 2 * len(rope.frequencies)

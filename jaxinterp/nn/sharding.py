@@ -71,7 +71,13 @@ def weight_sharding(
     return NamedSharding(mesh, PartitionSpec())
 
 
-def reshard(network: Network, mesh: Mesh | None) -> Network:
+def on_mesh(network: Network, sizes: Mapping[str, int] | Mesh | None) -> Network:
+    """The network as a call's `mesh=` lays it out. None leaves it as it is."""
+    mesh = make_mesh(sizes)
+    if mesh is None or mesh == network.mesh:
+        return network
+    outline(network.spec).require_parts("mesh=")
+
     def place(layer: int | None, weights: Weights) -> Weights:
         return {
             name: jax.device_put(weight, weight_sharding(mesh, network.spec, name, layer))
@@ -80,14 +86,6 @@ def reshard(network: Network, mesh: Mesh | None) -> Network:
 
     blocks = tuple(place(layer, weights) for layer, weights in enumerate(network.blocks))
     return replace(network, outer=place(None, network.outer), blocks=blocks, mesh=mesh)
-
-
-def on_mesh(network: Network, sizes: Mapping[str, int] | Mesh | None) -> Network:
-    """The network as a call's `mesh=` lays it out. None leaves it as it is."""
-    mesh = make_mesh(sizes)
-    if mesh is not None:
-        outline(network.spec).require_parts("mesh=")
-    return network if mesh is None or mesh == network.mesh else reshard(network, mesh)
 
 
 def split_work(mesh: Mesh | None, x: jax.Array) -> jax.Array:
