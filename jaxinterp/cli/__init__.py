@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import os
 import sys
 import warnings
@@ -49,12 +50,15 @@ HostMemory = Annotated[str | None, _option("The host's memory to plan for, such 
 
 
 def _run(command: str, arguments: dict[str, Any]) -> None:
-    """Call `run` in the command's module. The flags for where a model runs go in one `Flags`."""
+    """Call `run` in the command's module, with the flags that commands share in one `Flags`.
+
+    The other flags go by name, and so does a shared one that `run` asks for by name.
+    """
     shared = {field.name for field in dataclasses.fields(Flags)} & arguments.keys()
-    options = {name: value for name, value in arguments.items() if name not in shared}
-    if shared:
-        options["flags"] = Flags(**{name: arguments[name] for name in shared})
-    importlib.import_module(f"{__name__}.{command}").run(**options)
+    flags = Flags(command, **{name: arguments[name] for name in shared})
+    run = importlib.import_module(f"{__name__}.{command}").run
+    unnamed = shared - inspect.signature(run).parameters.keys()
+    run(flags=flags, **{name: arguments[name] for name in arguments.keys() - unnamed})
 
 
 @app.command()

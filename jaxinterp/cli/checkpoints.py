@@ -1,9 +1,9 @@
 """`jaxinterp checkpoints`: a sweep, an evaluation, a probe or a user's function at each step."""
 
-import dataclasses
 import runpy
+import warnings
 from collections.abc import Callable, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -16,14 +16,12 @@ from jaxinterp import checkpoints, probes
 from jaxinterp.checkpoints.listing import Steps
 from jaxinterp.checkpoints.series import Series
 from jaxinterp.cli import dry_run, hosts
-from jaxinterp.cli.common import Flags, require_model, say, say_table
+from jaxinterp.cli.common import Flags, parse_mesh, parse_shard, say, say_table
 from jaxinterp.cli.eval import EvalConfig
 from jaxinterp.cli.eval import compute as compute_eval
 from jaxinterp.cli.eval import stages as eval_stages
 from jaxinterp.cli.settings import ModelConfig, Range, expand, read_settings
-from jaxinterp.cli.sweep import SweepConfig, parse_shard
-from jaxinterp.cli.sweep import compute as compute_sweep
-from jaxinterp.cli.sweep import stages as sweep_stages
+from jaxinterp.cli.sweep import ConfiguredSweep, SweepConfig
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.files.config import find_config, read_toml
 from jaxinterp.files.output import write_csv, write_figure
@@ -34,6 +32,7 @@ from jaxinterp.interventions.prompts import Prompts
 from jaxinterp.interventions.selections import at
 from jaxinterp.interventions.sites import parse_site
 from jaxinterp.loading.hub import Unavailable
+from jaxinterp.loading.networks import describe
 from jaxinterp.model.api import Model
 from jaxinterp.nn.outline import outline
 from jaxinterp.planning import tools
@@ -47,8 +46,7 @@ _UNKNOWN_FUNCTION = "What your function takes is not known, so only the weights 
 _UNLISTED = "The hub did not list the checkpoints, so these figures are for one."
 _SHARDS = "Start a job on each host, with its own --shard."
 
-# A series as a run, from one checkpoint's revision and the number of checkpoints.
-Planned = Callable[[str | None, int], dry_run.PlannedCommand]
+Planned = Callable[[int], dry_run.PlannedCommand]  # a series as a run, from its number of steps
 
 
 @dataclass(frozen=True)
@@ -121,15 +119,7 @@ class SeriesConfig(ModelConfig):
                 )
 
 
-def run(
-    config: str,
-    *,
-    model: str | None,
-    out: Path,
-    delete_downloads: bool,
-    flags: Flags,
-    shard: str | None = None,
-) -> None:
+def run(flags: Flags, *, delete_downloads: bool, shard: str | None) -> None:
     """Run the series that a config describes, and write three files in `--out`.
 
     - `result.zarr` is the whole result. Open it with `xarray.open_zarr`.
@@ -142,27 +132,25 @@ def run(
     `ji.checkpoints.run` has the rules. Of several shards, the last to finish writes the table and
     the figure, or the report. To use several hosts, start a job on each with its own `--shard`.
     """
-    part = None if shard is None else parse_shard(shard)
-    path = find_config(config, "checkpoints")
-    if "dynamics" in read_toml(path):
-        _run_dynamics(path, model, out, part, flags, delete_downloads=delete_downloads)
+    part, out = parse_shard(shard), flags.out
+    if "dynamics" in read_toml(find_config(flags.config, flags.command)):
+        _run_dynamics(flags, part, delete_downloads)
         return
-    settings = read_settings(
-        config, SeriesConfig, kind="checkpoints", model=model, revision=None, dtype=flags.dtype
-    )
-    name, steps = require_model(settings.model), expand(settings.steps)
+    settings = read_settings(flags, SeriesConfig)
+    name, steps = str(settings.model), expand(settings.steps)
+    notes = () if settings.function is None else (_UNKNOWN_FUNCTION,)
 
-    def planned(revision: str | None, count: int) -> dry_run.PlannedCommand:
-        notes = () if settings.function is None else (_UNKNOWN_FUNCTION,)
+    def planned(count: int) -> dry_run.PlannedCommand:
         work = partial(_stages, settings=settings, steps=count)
-        return dry_run.PlannedCommand(path, name, revision, settings.dtype, work, count, notes)
+        return dry_run.PlannedCommand(flags, settings, work, notes, count)
 
     if flags.dry_run:
-        _report(name, steps, planned, flags)
+        _report(name, steps, planned)
         return
     hosts.require_one("checkpoints", _SHARDS)
     check_outputs(out, SERIES)
-    fn, key = _analysis(settings)
+    # A user's function has no key, and is known by its code.
+    key, fn = _key(settings.sweep or settings.eval or settings.probe), _analysis(settings)
     mesh = _check(name, steps, planned, flags)
     series = Series(name, fn, dtype=settings.dtype, mesh=mesh, progress=True)
     with series.run(steps, out, part, key, delete_downloads=delete_downloads) as result:
@@ -176,37 +164,30 @@ def run(
     say(f"\nWrote result.zarr, series.csv and series.png to {out}")
 
 
-def _run_dynamics(
-    config: Path,
-    model: str | None,
-    out: Path,
-    shard: Shard | None,
-    flags: Flags,
-    *,
-    delete_downloads: bool,
-) -> None:
+def _run_dynamics(flags: Flags, shard: Shard | None, delete_downloads: bool) -> None:
     from jaxinterp.arithmetic.dynamics import dynamics_settings, run_dynamics
     from jaxinterp.arithmetic.layers import check_layers
     from jaxinterp.arithmetic.plan import ASSUMED, dynamics_stages
 
+    config, out = find_config(flags.config, flags.command), flags.out
     overrides = {"dtype": flags.dtype}
-    settings = dynamics_settings(config, model, overrides)
+    settings = dynamics_settings(config, flags.model, overrides)
     name, steps = str(settings.model), settings.dynamics.steps
 
-    def planned(revision: str | None, count: int) -> dry_run.PlannedCommand:
+    def planned(count: int) -> dry_run.PlannedCommand:
         work = partial(dynamics_stages, settings=settings, steps=count)
         return dry_run.PlannedCommand(
-            config, name, revision, settings.dtype, work, count, (ASSUMED,), check_spec=check_layers
+            flags, settings, work, (ASSUMED,), count, check_spec=check_layers
         )
 
     if flags.dry_run:
-        _report(name, steps, planned, flags)
+        _report(name, steps, planned)
         return
     hosts.require_one("checkpoints", _SHARDS)
     check_outputs(out, REPORT)
     summary = run_dynamics(
         config,
-        model=model,
+        model=flags.model,
         out=out,
         overrides=overrides,
         shard=shard,
@@ -216,30 +197,38 @@ def _run_dynamics(
     say(f"Report: {out / 'report.html'}" if summary["complete"] else _UNFINISHED)
 
 
-def _report(name: str, steps: Steps, planned: Planned, flags: Flags) -> None:
+def _report(name: str, steps: Steps, planned: Planned) -> None:
     """Print the plan of a dry run, in which the last checkpoint stands for all."""
     try:
         chosen = checkpoints.find(name, steps=steps)
     except Unavailable:
         if isinstance(steps, Sized):
-            run = planned(None, len(steps))
+            run = planned(len(steps))
         else:
-            run = planned(None, 1)
-            run = dataclasses.replace(run, notes=(*run.notes, _UNLISTED))
+            run = planned(1)
+            run = replace(run, notes=(*run.notes, _UNLISTED))
     else:
-        run = planned(chosen[-1].revision, len(chosen))
-    dry_run.report(run, flags)
+        run = replace(planned(len(chosen)), checkpoint=chosen[-1].revision)
+    dry_run.report(run)
 
 
 def _check(name: str, steps: Steps, planned: Planned, flags: Flags) -> dict[str, int] | None:
+    """Check the last checkpoint that can be described, and give the mesh."""
     chosen = checkpoints.find(name, steps=steps)
-    return dry_run.check_series((planned(c.revision, len(chosen)) for c in chosen[::-1]), flags)
+    for checkpoint in reversed(chosen):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                description = describe(name, revision=checkpoint.revision)
+        except (InputError, OSError):
+            continue  # The series flags it as broken.
+        return dry_run.check(planned(len(chosen)), description)
+    return None if flags.mesh is None else parse_mesh(flags.mesh)
 
 
 def _stages(model: Model, settings: SeriesConfig, steps: int) -> dict[str, StageCost]:
     stages: dict[str, StageCost] = {}
     if settings.sweep is not None:
-        stages = sweep_stages(model, settings.sweep)
+        stages = ConfiguredSweep(settings.sweep).stages(model)
     elif settings.eval is not None:
         stages = eval_stages(model, settings.eval)
     elif settings.probe is not None:
@@ -276,14 +265,14 @@ def _means(data: xr.Dataset) -> xr.Dataset:
     return data.reset_coords(baselines).mean(axes, skipna=False).set_coords(baselines)
 
 
-def _analysis(settings: SeriesConfig) -> tuple[Callable[[Model], Any], object]:
-    """Give the function to run on each model, and the key that identifies it to a store."""
+def _analysis(settings: SeriesConfig) -> Callable[[Model], Any]:
+    """Give the function to run on each model."""
     if settings.sweep is not None:
-        return partial(compute_sweep, config=settings.sweep), _key(settings.sweep)
+        return ConfiguredSweep(settings.sweep).compute
     if settings.eval is not None:
-        return partial(compute_eval, config=settings.eval), _key(settings.eval)
+        return partial(compute_eval, config=settings.eval)
     if settings.probe is not None:
-        return _probe(settings.probe), _key(settings.probe)
+        return _probe(settings.probe)
     assert settings.function is not None
     file, name = settings.function.file, settings.function.name
     if not file.is_file():
@@ -291,12 +280,12 @@ def _analysis(settings: SeriesConfig) -> tuple[Callable[[Model], Any], object]:
     defined = {key: value for key, value in runpy.run_path(str(file)).items() if callable(value)}
     if name not in defined:
         raise InputError(f"{file} defines no function {name!r}. {suggest(name, defined)}")
-    return defined[name], None
+    return defined[name]
 
 
 def _key(value: Any) -> Any:
     """Copy a config, with each file's content in place of its path."""
-    if dataclasses.is_dataclass(value):
+    if is_dataclass(value):
         return {name: _key(part) for name, part in covered(value).items()}
     if isinstance(value, tuple):
         return [_key(part) for part in value]

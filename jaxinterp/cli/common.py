@@ -1,9 +1,10 @@
-"""What the commands share: the flags of a model, and printing."""
+"""What the commands share: their flags, and printing."""
 
 import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TextIO
 
 from jaxinterp.errors import InputError, suggest
@@ -13,8 +14,13 @@ _MESH_AXES = ("data", "model")
 
 @dataclass(frozen=True)
 class Flags:
-    """The flags that say where and how a model runs."""
+    """The arguments and flags that several commands have."""
 
+    command: str
+    config: str = ""
+    out: Path = Path()
+    model: str | None = None
+    revision: str | None = None
     dtype: str | None = None
     mesh: str | None = None
     dry_run: bool = False
@@ -44,10 +50,13 @@ def parse_mesh(text: str) -> dict[str, int]:
     return {axis: sizes.get(axis, 1) for axis in _MESH_AXES}
 
 
-def require_model(name: str | None) -> str:
-    if not name:
-        raise InputError("No model is named. Pass --model, or set `model` in the config.")
-    return name
+def parse_shard(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+    if match is None or int(match[1]) >= int(match[2]):
+        raise InputError(f"Cannot use --shard {text!r}. Write I/N with I from 0 to N-1, like 0/4.")
+    return int(match[1]), int(match[2])
 
 
 def say(text: object = "", *, file: TextIO | None = None) -> None:

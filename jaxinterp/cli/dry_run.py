@@ -2,16 +2,17 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jax
 
 from jaxinterp.cli.common import Flags, parse_mesh, say, say_table
+from jaxinterp.cli.settings import ModelConfig
 from jaxinterp.engine import costs, devices
 from jaxinterp.errors import InputError, size_text, suggest
-from jaxinterp.files.config import read_toml
+from jaxinterp.files.config import find_config, read_toml
 from jaxinterp.loading.networks import Description, describe
 from jaxinterp.loading.sources import local_folder
 from jaxinterp.model.api import Model, load
@@ -21,6 +22,9 @@ from jaxinterp.nn.sharding import make_mesh
 from jaxinterp.nn.spec import Spec
 from jaxinterp.planning.plan import DryRunPlan, Setup, Work, make_plan
 
+if TYPE_CHECKING:
+    from jaxinterp.arithmetic.settings import StudySettings
+
 REMOTE_HOST_BYTES = 128 * 10**9  # with --device, unless --host-memory says otherwise
 
 
@@ -28,19 +32,18 @@ REMOTE_HOST_BYTES = 128 * 10**9  # with --device, unless --host-memory says othe
 class PlannedCommand:
     """What a command is about to do."""
 
-    config: Path
-    model: str
-    revision: str | None
-    dtype: str
+    flags: Flags
+    settings: "ModelConfig | StudySettings"  # for the model, its revision and its dtype
     work: Work
-    steps: int = 1  # how many checkpoints it loads
     notes: tuple[str, ...] = ()  # what its plan assumes
+    steps: int = 1  # how many checkpoints it loads
+    checkpoint: str | None = None  # the revision that stands for them all
     dictionaries: Sequence[tuple[Dictionary, str]] = ()  # to attach, each with its site's name
     # This refuses an architecture that the command cannot take, whether or not its weights fit.
     check_spec: Callable[[Spec], None] | None = None
 
 
-def report(run: PlannedCommand, flags: Flags) -> None:
+def report(run: PlannedCommand) -> None:
     """Print the plan of a run, and refuse the run if it does not fit.
 
     A dry run checks the config, the prompts and the selections. It checks each stage as the stage's
@@ -71,60 +74,48 @@ def report(run: PlannedCommand, flags: Flags) -> None:
     - FLOPs are those of the weight matrices. For plain passes they leave out the saving from a
       prefix that different prompts share, and for probes they leave out the training.
     """
-    setup, notes = _setup(run, flags, None), list(run.notes)
+    setup, notes = _setup(run), list(run.notes)
     if _lacks_tokenizer(setup):
         from jaxinterp.planning.stand_in import StandIn
 
-        stand_in = StandIn(run.model, setup.description.spec.vocab)
+        stand_in = StandIn(setup.name, setup.description.spec.vocab)
         setup = replace(setup, description=setup.description._replace(tokenizer=stand_in))
         notes.append("Lengths are estimated, at one token for each word, number and sign.")
     plan = make_plan(setup, run.work)
     _show(plan, run.steps)
     for note in notes:
         say(note)
-    _mention_mixed(run, flags, setup)
+    _mention_mixed(run.flags, setup)
     plan.require_fit(run.work)
     say("It fits.")
 
 
-def check(
-    run: PlannedCommand, flags: Flags, description: Description | None = None
-) -> dict[str, int] | None:
+def check(run: PlannedCommand, description: Description | None = None) -> dict[str, int] | None:
     """Refuse a run that does not fit here. Returns its mesh, or None for one device."""
-    if flags.mesh is not None:
-        make_mesh(parse_mesh(flags.mesh))  # refuses more devices than there are
+    if run.flags.mesh is not None:
+        make_mesh(parse_mesh(run.flags.mesh))  # refuses more devices than there are
     with warnings.catch_warnings(action="ignore"):  # the run itself will give them
-        setup = _setup(run, flags, description)
+        setup = _setup(run, description)
         # Then the hub is out of reach, as loading will say.
         work: Work = (lambda _: {}) if _lacks_tokenizer(setup) else run.work
         make_plan(setup, work).require_fit(work)
-    _mention_mixed(run, flags, setup)
-    if flags.mesh is None and setup.data * setup.model == 1:
+    _mention_mixed(run.flags, setup)
+    if run.flags.mesh is None and setup.data * setup.model == 1:
         return None
     return {"data": setup.data, "model": setup.model}
 
 
-def load_checked(run: PlannedCommand, flags: Flags) -> Model:
+def load_checked(run: PlannedCommand) -> Model:
     """Load the run's model with its dictionaries attached, unless `check` refuses the run."""
-    model = load(run.model, revision=run.revision, dtype=run.dtype, mesh=check(run, flags))
+    settings, mesh = run.settings, check(run)
+    model = load(str(settings.model), revision=settings.revision, dtype=settings.dtype, mesh=mesh)
     for dictionary, name in run.dictionaries:
         model = model.attach(dictionary, name)
     return model
 
 
-def check_series(runs: Iterable[PlannedCommand], flags: Flags) -> dict[str, int] | None:
-    """Check the first checkpoint that can be described. The series flags broken ones."""
-    for run in runs:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                description = describe(run.model, revision=run.revision)
-        except (InputError, OSError):
-            continue
-        return check(run, flags, description)
-    return None if flags.mesh is None else parse_mesh(flags.mesh)
-
-
-def _setup(run: PlannedCommand, flags: Flags, description: Description | None) -> Setup:
+def _setup(run: PlannedCommand, description: Description | None = None) -> Setup:
+    flags, name, dtype = run.flags, str(run.settings.model), run.settings.dtype
     if flags.device is None:
         device, host, count = devices.current(), devices.host_bytes(), jax.device_count()
     elif flags.device.lower() in devices.KNOWN:
@@ -132,11 +123,10 @@ def _setup(run: PlannedCommand, flags: Flags, description: Description | None) -
     else:
         hint = suggest(flags.device, devices.KNOWN)
         raise InputError(f"--device {flags.device!r} is not known. {hint}")
-    sizes = None if flags.mesh is None else parse_mesh(flags.mesh)
-    description = description or describe(run.model, revision=run.revision)
+    description = description or describe(name, revision=run.checkpoint or run.settings.revision)
     if run.check_spec is not None:
         run.check_spec(description.spec)
-    setup = Setup(run.model, description, run.dtype, device, host, dictionaries=run.dictionaries)
+    setup = Setup(name, description, dtype, device, host, dictionaries=run.dictionaries)
     if flags.host_memory is not None:
         try:
             setup = replace(setup, host_memory=costs.budget(setup.network, flags.host_memory))
@@ -144,8 +134,9 @@ def _setup(run: PlannedCommand, flags: Flags, description: Description | None) -
             raise InputError(
                 f"--host-memory {flags.host_memory!r} is not a size. Write it like 128GB."
             ) from None
-    if sizes is None:
+    if flags.mesh is None:
         return setup.spread_over(count)
+    sizes = parse_mesh(flags.mesh)
     return replace(setup, data=sizes["data"], model=sizes["model"])
 
 
@@ -153,8 +144,9 @@ def _lacks_tokenizer(setup: Setup) -> bool:
     return setup.description.tokenizer is None and local_folder(setup.name) is None
 
 
-def _mention_mixed(run: PlannedCommand, flags: Flags, setup: Setup) -> None:
-    asked = flags.dtype is not None or "dtype" in read_toml(run.config)
+def _mention_mixed(flags: Flags, setup: Setup) -> None:
+    config = find_config(flags.config, flags.command)
+    asked = flags.dtype is not None or "dtype" in read_toml(config)
     if not (asked or setup.device.is_cpu) and jax.process_index() == 0:
         say(
             "Note: float32 makes little use of an accelerator's matrix units. --dtype mixed uses "

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, get_args
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from jaxinterp.cli.common import Flags, require_model, say, say_table
+from jaxinterp.cli.common import Flags, say, say_table
 from jaxinterp.cli.settings import (
     DictionaryConfig,
     EditConfig,
@@ -25,7 +25,6 @@ from jaxinterp.eval import Task, arithmetic, evaluate, read_tasks
 from jaxinterp.eval.grading import Status
 from jaxinterp.eval.replies import Pick, Rule
 from jaxinterp.eval.scoring import TEXT_TOKENS, prompts_of, token_limit
-from jaxinterp.files.config import find_config
 from jaxinterp.files.output import prepare_folder, replacing_files, write_atomic, write_csv
 from jaxinterp.files.owned import EVAL, check_outputs
 
@@ -123,15 +122,8 @@ def _prepare(config: EvalConfig) -> tuple[list[Task], list[Edit]]:
 
 
 def _evaluate(model: Model, config: EvalConfig, tasks: list[Task], edits: list[Edit]) -> xr.Dataset:
-    return evaluate(
-        model,
-        tasks,
-        *edits,
-        max_tokens=config.max_tokens,
-        stop=list(config.stop) if isinstance(config.stop, tuple) else config.stop,
-        pick=config.pick,
-        tolerance=config.tolerance,
-    )
+    options = {key: getattr(config, key) for key in ("max_tokens", "stop", "pick", "tolerance")}
+    return evaluate(model, tasks, *edits, **options)
 
 
 def compute(model: Model, config: EvalConfig) -> xr.DataArray:
@@ -154,7 +146,7 @@ def _stages(
     return {"generate": tools.generate(model, prompts, edits, max_tokens=max_tokens)}
 
 
-def run(config: str, *, model: str | None, revision: str | None, out: Path, flags: Flags) -> None:
+def run(flags: Flags) -> None:
     """Run the evaluation that a config describes, and write four files in `--out`.
 
     - `prompts.csv` has a row for each task, with the model's output and its grade.
@@ -165,9 +157,7 @@ def run(config: str, *, model: str | None, revision: str | None, out: Path, flag
     A second run into the same folder replaces these files if the settings, tasks and weights are
     the same, and is refused otherwise.
     """
-    settings = read_settings(
-        config, EvalConfig, kind="eval", model=model, revision=revision, dtype=flags.dtype
-    )
+    settings, out = read_settings(flags, EvalConfig), flags.out
     reads = [path for path in (settings.tasks, *(e.reference for e in settings.edits)) if path]
     if not flags.dry_run:
         check_outputs(out, EVAL, reads=reads)
@@ -176,21 +166,18 @@ def run(config: str, *, model: str | None, revision: str | None, out: Path, flag
     from jaxinterp.cli import dry_run, hosts
     from jaxinterp.storage.identity import PORTABLE_WEIGHTS, digest, weights_identity
 
-    name = require_model(settings.model)
     work = partial(_stages, config=settings, tasks=tasks, edits=edits)
-    dictionaries, path = load_dictionaries(settings.dictionaries), find_config(config, "eval")
-    planned = dry_run.PlannedCommand(
-        path, name, settings.revision, settings.dtype, work, dictionaries=dictionaries
-    )
+    dictionaries = load_dictionaries(settings.dictionaries)
+    planned = dry_run.PlannedCommand(flags, settings, work, dictionaries=dictionaries)
     if flags.dry_run:
-        dry_run.report(planned, flags)
+        dry_run.report(planned)
         return
     hosts.require_one("eval")
     described = json.loads(json.dumps(dataclasses.asdict(settings), default=str))
     digests = {"input_files": digest([file.read_bytes() for file in reads])}
     _refuse_other_settings(out, described | digests)
     prepare_folder(out)
-    loaded = dry_run.load_checked(planned, flags)
+    loaded = dry_run.load_checked(planned)
     digests["weights"] = weights_identity(loaded.network)[PORTABLE_WEIGHTS]
     _refuse_other_settings(out, described | digests)
     result = _evaluate(loaded, settings, tasks, edits)

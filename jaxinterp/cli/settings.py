@@ -6,22 +6,17 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import PositiveInt
 
 import jaxinterp as ji
+from jaxinterp.cli.common import Flags
 from jaxinterp.errors import InputError
 from jaxinterp.files.config import find_config, read_config
 from jaxinterp.files.prompts import read_prompts
 from jaxinterp.interventions.sites import FEATURES, parse_site
-from jaxinterp.nn.attaching import check_name
-
-if TYPE_CHECKING:
-    from jaxinterp.interventions.edits import Edit
-    from jaxinterp.interventions.prompts import Prompts
-    from jaxinterp.interventions.selections import Selection
-    from jaxinterp.nn.attaching import Dictionary
+from jaxinterp.nn.attaching import Dictionary, check_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,23 +57,19 @@ class ModelConfig:
 Config = TypeVar("Config", bound=ModelConfig)
 
 
-def read_settings(
-    name: str,
-    cls: type[Config],
-    *,
-    kind: str,
-    model: str | None,
-    revision: str | None,
-    dtype: str | None,
-) -> Config:
-    """Read a config, and apply the flags that choose the model."""
-    config = read_config(name, cls, {"dtype": dtype}, kind=kind)
-    if revision is None and model in (None, config.model):
+def read_settings(flags: Flags, cls: type[Config]) -> Config:
+    """Read the command's config, and apply the flags that choose the model. One must be named."""
+    path = find_config(flags.config, flags.command)
+    config = read_config(path, cls, {"dtype": flags.dtype})
+    model = config.model if flags.model is None else flags.model
+    if not model:
+        raise InputError("No model is named. Pass --model, or set `model` in the config.")
+    revision = flags.revision
+    if revision is None and model == config.model:
         revision = config.revision  # It belongs to the config's model, and to no other.
-    if model is None and config.model is not None and config.model.startswith(("./", "../")):
-        model = str(find_config(name, kind).resolve().parent / config.model)
-    chosen = config.model if model is None else model
-    return dataclasses.replace(config, model=chosen, revision=revision)
+    if flags.model is None and model.startswith(("./", "../")):
+        model = str(path.resolve().parent / model)
+    return dataclasses.replace(config, model=model, revision=revision)
 
 
 # A config lists these before its edits, so that an edit's site may be one of their names.
@@ -178,7 +169,7 @@ class ActivationConfig:
     """For `scores` and `pattern`, the attended tokens to sum over. By default, all."""
 
 
-def selection(config: ActivationConfig | EditConfig) -> Selection:
+def selection(config: ActivationConfig | EditConfig) -> ji.Selection:
     axes = ("layer", "head", "expert", "neuron", "feature", "position", "key_position")
     return ji.at(config.site, **{axis: expand(getattr(config, axis)) for axis in axes})
 
@@ -238,14 +229,10 @@ class EditConfig:
     def needs_source(self) -> bool:
         return self.kind == "patch" or (self.kind == "mean" and self.reference is None)
 
-    @property
-    def names(self) -> list[str]:
-        return position_names(self)
-
-    def build(self, source: Prompts | None = None, bos: bool | None = None) -> Edit:
+    def build(self, source: ji.Prompts | None = None, bos: bool | None = None) -> ji.Edit:
         where = selection(self)
         if self.reference is not None:
-            file = read_prompts(self.reference, renamed=self.columns, spans=self.names)
+            file = read_prompts(self.reference, renamed=self.columns, spans=position_names(self))
             source = ji.Prompts(file.columns["prompt"], file.positions, spans=file.spans, bos=bos)
         if self.kind == "zero":
             return ji.zero(where)

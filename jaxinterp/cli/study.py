@@ -1,7 +1,6 @@
 """`jaxinterp study`: the arithmetic study of one model."""
 
 from functools import partial
-from pathlib import Path
 
 from jaxinterp.arithmetic import run_study
 from jaxinterp.arithmetic.layers import check_layers
@@ -12,40 +11,26 @@ from jaxinterp.arithmetic.study import check_settings, study_settings
 from jaxinterp.arithmetic.summary import shown_claims
 from jaxinterp.cli import dry_run, hosts
 from jaxinterp.cli.common import Flags, say, say_table
-from jaxinterp.files.config import find_config
 from jaxinterp.files.owned import REPORT, check_outputs
 
 
-def run(
-    config: str,
-    *,
-    model: str | None,
-    revision: str | None,
-    out: Path,
-    flags: Flags,
-) -> None:
+def run(flags: Flags) -> None:
     """Run the study that a config describes, and write `report.html` in `--out`.
 
     A second run into the same folder resumes, and is refused if the settings differ.
     """
-    overrides = {"revision": revision, "dtype": flags.dtype}
+    config, model, out = flags.config, flags.model, flags.out
+    overrides = {"revision": flags.revision, "dtype": flags.dtype}
     settings = study_settings(config, model, overrides)
     check_settings(settings, [])
-    planned = dry_run.PlannedCommand(
-        find_config(config, "study"),
-        str(settings.model),
-        settings.revision,
-        settings.dtype,
-        partial(study_stages, settings=settings),
-        notes=(ASSUMED,),
-        check_spec=check_layers,
-    )
+    work = partial(study_stages, settings=settings)
+    planned = dry_run.PlannedCommand(flags, settings, work, (ASSUMED,), check_spec=check_layers)
     if flags.dry_run:
-        dry_run.report(planned, flags)
+        dry_run.report(planned)
         return
     hosts.require_one("study")
     check_outputs(out, REPORT)
-    mesh = dry_run.check(planned, flags)
+    mesh = dry_run.check(planned)
     summary = run_study(config, out=out, model=model, overrides=overrides, mesh=mesh)
     studied = {}
     for sign, entry in summary["operators"].items():

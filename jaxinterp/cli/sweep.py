@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import re
+import reprlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import NonNegativeInt
 
 import jaxinterp as ji
-from jaxinterp.cli.common import Flags, require_model
+from jaxinterp.cli.common import Flags, parse_shard
 from jaxinterp.cli.settings import (
     ActivationConfig,
     DictionaryConfig,
     EditConfig,
     ModelConfig,
+    expand,
     load_dictionaries,
     position_names,
     read_settings,
     selection,
 )
 from jaxinterp.errors import InputError
-from jaxinterp.files.config import find_config
 from jaxinterp.files.messages import is_conversation
 from jaxinterp.files.output import prepare_folder
 from jaxinterp.files.owned import SWEEP, check_outputs
@@ -33,8 +34,6 @@ from jaxinterp.interventions.sites import check_axis
 if TYPE_CHECKING:
     import xarray as xr
 
-    from jaxinterp.interventions.prompts import Prompts
-    from jaxinterp.model.api import Model
     from jaxinterp.planning.tools import StageCost
 
 Metric = Literal[
@@ -216,7 +215,7 @@ class SweepConfig(ModelConfig):
         return (self.over,) if isinstance(self.over, str) else self.over
 
 
-def _read(config: SweepConfig) -> Callable[[Model], dict[str, Any]]:
+def _read(config: SweepConfig) -> Callable[[ji.Model], dict[str, Any]]:
     """Read the config's files, and return a function from a model to the arguments of `sweep`.
 
     Faults in the files are found at once. The model is needed only for its chat template.
@@ -224,19 +223,18 @@ def _read(config: SweepConfig) -> Callable[[Model], dict[str, Any]]:
     answers, edits = _ANSWER_COLUMNS.get(config.metric, ()), (config.edit, *config.background)
     sourced = any(edit.needs_source for edit in edits)
     columns = [*answers, "source"] if sourced else answers
-    names = [name for edit in edits for name in edit.names]
-    names += position_names(config.activation) if config.activation else []
+    names = [name for each in (*edits, config.activation) if each for name in position_names(each)]
     file = read_prompts(config.prompts, columns, config.columns, spans=names, chat=True)
     is_chat = is_conversation(file.columns["prompt"][0])
     if is_chat and config.bos is not None:
         raise InputError("A chat template decides on BOS itself. Leave `bos` out of the config.")
 
-    def prompts(model: Model | None, column: str, positions: Any, spans: Any) -> Prompts:
+    def prompts(model: ji.Model | None, column: str, positions: Any, spans: Any) -> ji.Prompts:
         if is_chat:
             return ji.Prompts.chat(model, file.columns[column], positions, spans=spans)
         return ji.Prompts(file.columns[column], positions, spans=spans, bos=config.bos)
 
-    def arguments(model: Model | None) -> dict[str, Any]:
+    def arguments(model: ji.Model | None) -> dict[str, Any]:
         source = None
         if sourced:
             source = prompts(model, "source", file.source_positions, file.source_spans)
@@ -263,31 +261,29 @@ def _metric(config: SweepConfig, answers: list[Any]) -> ji.metrics.Metric:
     return getattr(ji.metrics, config.metric)(*answers, **options)
 
 
-def _compute(model: Model, config: SweepConfig, **arguments: Any) -> xr.DataArray:
-    if config.method == "attribution":
-        return ji.attribute(model, **arguments, exact=config.exact, rule=config.rule)
-    return ji.sweep(model, **arguments)
+class ConfiguredSweep:
+    """The call that a config describes. Its files are read once, whatever models it then takes."""
+
+    def __init__(self, config: SweepConfig) -> None:
+        self.config, self.arguments = config, _read(config)
+
+    def compute(self, model: ji.Model, **options: Any) -> xr.DataArray:
+        arguments = self.arguments(model) | options
+        if self.config.method == "attribution":
+            return ji.attribute(model, **arguments, exact=self.config.exact, rule=self.config.rule)
+        return ji.sweep(model, **arguments)
+
+    def stages(self, model: ji.Model, **options: Any) -> dict[str, StageCost]:
+        """Estimate what `compute` would take."""
+        from jaxinterp.planning import tools
+
+        arguments = self.arguments(model) | options
+        if self.config.method == "attribution":
+            return {"attribution": tools.attribute(model, **arguments, exact=self.config.exact)}
+        return {"sweep": tools.sweep(model, **arguments)}
 
 
-def compute(model: Model, config: SweepConfig) -> xr.DataArray:
-    """Run the sweep that a config describes."""
-    return _compute(model, config, **_read(config)(model))
-
-
-def stages(model: Model, config: SweepConfig) -> dict[str, StageCost]:
-    """Estimate what `compute` would take."""
-    return _stages(model, config, **_read(config)(model))
-
-
-def _stages(model: Model, config: SweepConfig, **arguments: Any) -> dict[str, StageCost]:
-    from jaxinterp.planning import tools
-
-    if config.method == "attribution":
-        return {"attribution": tools.attribute(model, **arguments, exact=config.exact)}
-    return {"sweep": tools.sweep(model, **arguments)}
-
-
-def _inputs_digest(model: Model, config: SweepConfig) -> str:
+def _inputs_digest(model: ji.Model, config: SweepConfig) -> str:
     """Hash what tells one attribution from another. Checking or printing more cells does not."""
     from jaxinterp.storage.identity import PORTABLE_WEIGHTS, digest, weights_identity
 
@@ -300,27 +296,7 @@ def _inputs_digest(model: Model, config: SweepConfig) -> str:
     return digest([repr(replace(config, exact=0, top=0)), contents, weights, *experts, *summed])
 
 
-def parse_shard(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
-    if match is None or int(match[1]) >= int(match[2]):
-        raise InputError(f"Cannot use --shard {text!r}. Write I/N with I from 0 to N-1, like 0/4.")
-    return int(match[1]), int(match[2])
-
-
-def run(
-    config: str,
-    *,
-    model: str | None = None,
-    revision: str | None = None,
-    out: Path,
-    flags: Flags,
-    shard: str | None = None,
-    memory: str | None = None,
-    distributed: bool = False,
-    coordinator: str | None = None,
-    processes: int | None = None,
-    process_id: int | None = None,
-) -> None:
+def run(flags: Flags, *, shard: str | None, memory: str | None, **cluster: Any) -> None:
     """Run the sweep that a config describes, and write three files in `--out`.
 
     - `sweep.zarr` is the store, with the metric for each cell and prompt. Open it with
@@ -425,49 +401,40 @@ def run(
       it. To keep a cache, set `JAX_COMPILATION_CACHE_DIR` to a folder that all nodes share.
     - If a device runs out of memory, the job stops and does not retry with a smaller budget.
     """
-    settings = read_settings(
-        config, SweepConfig, kind="sweep", model=model, revision=revision, dtype=flags.dtype
-    )
-    name = require_model(settings.model)
-    part = None if shard is None else parse_shard(shard)
+    settings, out, part = read_settings(flags, SweepConfig), flags.out, parse_shard(shard)
     if part is not None and settings.method == "attribution":
         raise InputError("Attribution is one pass and cannot be sharded. Leave out --shard.")
-    arguments = _read(settings)
+    sweep = ConfiguredSweep(settings)
 
     from jaxinterp.cli import dry_run, hosts, sweep_output
 
-    def work(model: Model) -> dict[str, StageCost]:
-        return _stages(model, settings, **arguments(model), memory=memory)
-
-    dictionaries, path = load_dictionaries(settings.dictionaries), find_config(config, "sweep")
-    planned = dry_run.PlannedCommand(
-        path, name, settings.revision, settings.dtype, work, dictionaries=dictionaries
-    )
+    dictionaries = load_dictionaries(settings.dictionaries)
+    work = partial(sweep.stages, memory=memory)
+    planned = dry_run.PlannedCommand(flags, settings, work, dictionaries=dictionaries)
     if flags.dry_run:
-        dry_run.report(planned, flags)
+        dry_run.report(planned)
         return
     check_outputs(out, SWEEP)
-    writes = hosts.join(
-        distributed=distributed, coordinator=coordinator, processes=processes, process_id=process_id
-    )
-    store = out / "sweep.zarr"
-    options: dict[str, Any] = {"memory": memory}
-    if settings.method == "exact":
-        options |= {"store": store, "shard": part}
-    else:
+    writes, store = hosts.join(**cluster), out / "sweep.zarr"
+    if settings.method == "attribution":
         sweep_output.check_replaceable(store)
     if writes:
         prepare_folder(out)
-    loaded = dry_run.load_checked(planned, flags)
-    if settings.method == "attribution":
-        inputs = _inputs_digest(loaded, settings)
+    model = dry_run.load_checked(planned)
+    if settings.method == "exact":
+        result = sweep.compute(model, memory=memory, store=store, shard=part)
+    else:
+        inputs = _inputs_digest(model, settings)
         sweep_output.check_replaceable(store, inputs)
-    result = _compute(loaded, settings, **arguments(loaded), **options)
-    if not writes:
-        return
-    verb = str(settings.edit.kind)
-    if settings.method == "attribution":
-        sweep_output.write_attribution(result, store, inputs)
-        verb = f"{settings.rule} estimate of {verb}"
-    title = f"{Path(name).resolve().name}: {verb} at {settings.edit.site}"
-    sweep_output.present(result, out, title=title, top=settings.top)
+        result = sweep.compute(model, memory=memory)
+        if writes:
+            sweep_output.write_attribution(result, store, inputs)
+    if writes:
+        sweep_output.present(result, out, title=_title(settings), top=settings.top)
+
+
+def _title(config: SweepConfig) -> str:
+    edit, name = config.edit, Path(str(config.model)).resolve().name
+    verb = edit.kind if config.method == "exact" else f"{config.rule} estimate of {edit.kind}"
+    layers = "" if edit.layer is None else f" (layer={reprlib.repr(expand(edit.layer))})"
+    return f"{name}: {verb} at {edit.site}{layers}"

@@ -12,8 +12,9 @@ from jaxinterp.cli.checkpoints import run as series_command
 from jaxinterp.cli.common import Flags
 
 
-def command(config, *, dtype=None, mesh=None, **options):
-    series_command(config, flags=Flags(dtype, mesh), **options)
+def command(config, *, delete_downloads, shard=None, **flags):
+    flags = Flags("checkpoints", config, **flags)
+    series_command(flags, delete_downloads=delete_downloads, shard=shard)
 
 
 def run_command(series, tables, flags=None, **files):

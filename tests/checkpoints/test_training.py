@@ -9,6 +9,7 @@ import tiny
 
 import jaxinterp as ji
 from jaxinterp.checkpoints.training import TrainConfig, split, train
+from jaxinterp.cli.common import Flags
 from jaxinterp.cli.train import run as command
 from jaxinterp.files import bundled
 from jaxinterp.files.config import read_config
@@ -48,7 +49,7 @@ def test_a_seed_gives_the_same_weights_and_earlier_ones_are_never_overwritten(tr
         f"{key} = {value}" for key, value in vars(SMALL).items() if key not in ("save", "seed")
     ]
     (tmp_path / "small.toml").write_text("\n".join(["seed = 5", *lines]))
-    command(str(tmp_path / "small.toml"), out=tmp_path, seed=0, model=None)
+    command(Flags("train", str(tmp_path / "small.toml"), tmp_path), seed=0)
     file = "step150/model.safetensors"
     assert (tmp_path / file).read_bytes() == (trained / file).read_bytes()
     with pytest.raises(ji.InputError, match="already holds step0"):

@@ -9,6 +9,7 @@ import pytest
 from jaxinterp.checkpoints import listing
 from jaxinterp.cli import dry_run
 from jaxinterp.cli.common import Flags
+from jaxinterp.cli.settings import ModelConfig
 from jaxinterp.engine import devices
 from jaxinterp.files import bundled
 from jaxinterp.files.config import read_toml
@@ -122,10 +123,10 @@ def test_a_real_run_that_does_not_fit_reads_no_weight(refused, monkeypatch, word
 @pytest.mark.parametrize(("dtype", "model_axis"), [("float32", 4), ("mixed", 2)])
 def test_the_default_mesh_has_the_smallest_model_axis_that_fits(monkeypatch, dtype, model_axis):
     monkeypatch.setattr(jax, "device_count", lambda: 8)
-    config = bundled.folder("configs") / "study" / "paper.toml"
+    settings = ModelConfig(model=LLAMA, dtype=dtype)
     with devices.planning_for(devices.KNOWN["v5e"], 128 * 10**9):
         mesh = dry_run.check(
-            dry_run.PlannedCommand(config, LLAMA, None, dtype, lambda _: {}), Flags()
+            dry_run.PlannedCommand(Flags("study", "paper"), settings, lambda _: {})
         )
     assert mesh == {"data": 8 // model_axis, "model": model_axis}
 

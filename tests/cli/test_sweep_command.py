@@ -57,7 +57,8 @@ def test_ranges_named_positions_references_and_backgrounds_reach_the_sweep(comma
     )
     Path("p.jsonl").write_text('{"prompt": [5, 6, 7], "answer": 30, "position_end": -1}\n')
     Path("r.jsonl").write_text('{"prompt": [8, 9, 10], "position_end": 2}\n')
-    assert command("sweep", config).status == 0
+    status, said, _ = command("sweep", config)
+    assert status == 0 and said.startswith("llama: mean at z (layer=1), 2 cells")
     model, background = tiny.load("llama"), ji.scale(ji.at("mlp_out", layer=0), 0.5)
     expected = ji.sweep(
         model,
