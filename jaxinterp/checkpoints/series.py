@@ -237,10 +237,8 @@ class Series:
             for checkpoint, fetch in fetches:
                 count = f"{len(self.outcomes) + 1} of {len(checkpoints)}"
                 self.outcomes[checkpoint] = outcome = self._compute(checkpoint, fetch, count)
-                if self.folder is not None and isinstance(outcome, Outcome):
+                if self.folder is not None:
                     self.folder.write(checkpoint, outcome)
-                elif self.folder is not None:
-                    self.folder.write_broken(checkpoint, str(outcome))
 
     def _compute(self, checkpoint: Checkpoint, fetch: Fetch, count: str) -> Outcome | str:
         try:
@@ -274,13 +272,8 @@ class Series:
         key = digest(fetching.tokenizer_bytes(files))
         if key not in self._tokenizers:
             self._tokenizers[key] = load_tokenizer(files.tokenizer)
-        return Model(
-            network,
-            self._tokenizers[key],
-            name=str(self.model),
-            end_ids=files.end_ids,
-            config=files.config,
-        )
+        name, tokenizer = str(self.model), self._tokenizers[key]
+        return Model(network, tokenizer, name=name, end_ids=files.end_ids, config=files.config)
 
     def _join(self, checkpoints: list[Checkpoint]) -> xr.DataArray | xr.Dataset:
         good = [outcome for outcome in self.outcomes.values() if isinstance(outcome, Outcome)]
@@ -294,17 +287,13 @@ class Series:
             single.attrs["complete"] = complete and single.attrs.get("complete", True)
         if self.folder is not None and good:
             self.folder.write_result(result)
-        for message in self._warnings(result):
-            warnings.warn(message, stacklevel=5)
-        return result if single is None else single
-
-    def _warnings(self, result: xr.Dataset) -> Iterator[str]:
         for flag, lead in (("broken", "Broken, with NaN results"), ("duplicate", "Duplicated")):
             pairs = zip(result["revision"].values, result[flag].values, strict=True)
             if lines := [f"{revision}: {text}" for revision, text in pairs if text]:
                 if len(lines) > 5:
                     lines[5:] = [f"and {len(lines) - 5} more: see the coordinate {flag!r}"]
-                yield "\n  ".join([f"{lead}:", *lines])
+                warnings.warn("\n  ".join([f"{lead}:", *lines]), stacklevel=5)
+        return result if single is None else single
 
 
 def _arrays(values: xr.Dataset) -> Arrays:

@@ -87,21 +87,16 @@ class SeriesFolder(JsonFolder):
             {e["name"]: (e["dims"], e["data"], e["attrs"]) for e in layout[group]}
             for group in ("data_vars", "coords")
         )
-        contents = {
-            f.name: header[f.name]
-            for f in dataclasses.fields(CheckpointDigests)
-            if f.name in header
-        }
-        return Outcome(
-            xr.Dataset(variables, coords, layout["attrs"]),
-            header["single"],
-            CheckpointDigests(**contents),
-            header["stale"],
-            header["version"],
-            header.get("copy"),
-        )
+        values = xr.Dataset(variables, coords, layout["attrs"])
+        contents = CheckpointDigests(**_fields_in(header, CheckpointDigests))
+        return Outcome(values, contents=contents, **_fields_in(header, Outcome))
 
-    def write(self, checkpoint: Checkpoint, outcome: Outcome) -> None:
+    def write(self, checkpoint: Checkpoint, outcome: Outcome | str) -> None:
+        """Keep the outcome, or else why the checkpoint is broken, so that no shard waits for it."""
+        broken = self.step_file(checkpoint, "broken")
+        if isinstance(outcome, str):
+            write_atomic(broken, json.dumps({checkpoint.version: outcome}))
+            return
         values = outcome.values
         groups = {"coords": values.coords, "data_vars": values.data_vars}
         layout: dict[str, Any] = {
@@ -121,21 +116,16 @@ class SeriesFolder(JsonFolder):
         buffer = io.BytesIO()
         np.savez(buffer, *arrays, header=np.frombuffer(text.encode(), np.uint8))
         write_atomic(self.step_file(checkpoint), buffer.getvalue())
-        self.step_file(checkpoint, "broken").unlink(missing_ok=True)
+        broken.unlink(missing_ok=True)
         shutil.rmtree(self.sweeps(checkpoint), ignore_errors=True)
-
-    def write_broken(self, checkpoint: Checkpoint, reason: str) -> None:
-        """Tell the other shards that there is no result to wait for."""
-        write_atomic(self.step_file(checkpoint, "broken"), json.dumps({checkpoint.version: reason}))
 
     def from_other_shard(self, checkpoint: Checkpoint) -> Outcome | str | None:
         """Give the checkpoint's outcome, or why it is broken, or None if it is still to come."""
         if (outcome := self.read(checkpoint)) is not None and outcome.is_of(checkpoint):
             return outcome
         try:
-            return str(
-                json.loads(self.step_file(checkpoint, "broken").read_bytes())[checkpoint.version]
-            )
+            reasons = json.loads(self.step_file(checkpoint, "broken").read_bytes())
+            return str(reasons[checkpoint.version])
         except _UNREADABLE:
             return None
 
@@ -178,6 +168,11 @@ def stored_name(store: Path, model: str) -> str:
 def elsewhere(checkpoint: Checkpoint) -> Checkpoint:
     """Give a moved folder's checkpoint a new version, so that its files are compared by value."""
     return dataclasses.replace(checkpoint, version=digest([checkpoint.model, checkpoint.version]))
+
+
+def _fields_in(header: dict[str, Any], cls: type) -> dict[str, Any]:
+    """Pick a dataclass's fields from a header. One that an earlier release lacked is left out."""
+    return {f.name: header[f.name] for f in dataclasses.fields(cls) if f.name in header}
 
 
 def _file_name(checkpoint: Checkpoint) -> str:

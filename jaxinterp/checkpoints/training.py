@@ -131,11 +131,23 @@ def train(
     pool = np.concatenate([rows for rows, _ in parts.values()])
     sizes = np.array([len(rows) for rows, _ in parts.values()])
     rng = np.random.default_rng([config.seed, 1])
+    ids, held_out = vocabulary(config), np.concatenate([held for _, held in parts.values()])
     accuracies: dict[int, dict[str, float]] = {}
+    record = {
+        "format_version": FORMAT_VERSION,
+        "config": dataclasses.asdict(config),
+        "started_from": start,
+        "held_out_accuracy": accuracies,
+        "held_out": {
+            symbol: " ".join(f"{a}{symbol}{b}=" for a, b in held[:, [1, 3]])
+            for symbol, (_, held) in parts.items()
+        },
+    }
     for step in range(config.steps + 1):
         if step in (0, config.steps, *config.save):
-            accuracies[step] = _save(network, model_config, config, parts, out / f"step{step}")
-            _write_record(out, config, start, parts, accuracies)
+            _save(network, model_config, ids, out / f"step{step}")
+            accuracies[step] = _accuracy(network, held_out, ids)
+            write_atomic(out / "training.json", _json(record))
             if report is not None:
                 report(step, accuracies[step])
         if step < config.steps:
@@ -194,35 +206,31 @@ def _initial(config: TrainConfig, start: str | None) -> tuple[Network, dict[str,
     return random_network(make_spec(model_config), seed=config.seed), model_config
 
 
-def _save(
-    network: Network,
-    model_config: dict[str, Any],
-    config: TrainConfig,
-    parts: dict[str, tuple[np.ndarray, np.ndarray]],
-    folder: Path,
-) -> dict[str, float]:
-    """Write a checkpoint whole or not at all, and return its held-out accuracy as saved."""
+def _save(network: Network, config: dict[str, Any], ids: dict[str, int], folder: Path) -> None:
+    """Write a checkpoint whole or not at all. `config` is the content of its config.json."""
     with np.errstate(over="ignore"):
         tensors = export(network, np.dtype(np.float16))
     if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
         raise InputError(f"Training diverged before {folder.name}. Lower learning_rate.")
     special = {"bos_token": BOS, "eos_token": EOS, "pad_token": EOS, "unk_token": UNKNOWN}
     files: dict[str, str | bytes] = {
-        "config.json": _json(model_config),
+        "config.json": _json(config),
         "model.safetensors": safetensors.numpy.save(tensors, {"format": "pt"}),
-        "tokenizer.json": _tokenizer(vocabulary(config)).to_str(),
+        "tokenizer.json": _tokenizer(ids).to_str(),
         "tokenizer_config.json": _json({"tokenizer_class": "PreTrainedTokenizerFast", **special}),
     }
     with replacing_folder(folder) as scratch:
         for name, content in files.items():
             write_atomic(scratch / name, content)
 
+
+def _accuracy(network: Network, rows: np.ndarray, ids: dict[str, int]) -> dict[str, float]:
+    """Give each operator's accuracy on some rows of `split`, with the weights as they are saved."""
     saved = jax.tree.map(lambda w: np.asarray(w).astype(np.float16).astype(w.dtype), network)
-    rows = np.concatenate([held for _, held in parts.values()])
     # Batches of one size, the last filled up from the start, so that this compiles once.
     batches = np.resize(rows, (-(-len(rows) // 512), 512, rows.shape[1]))
     answers = np.concatenate([np.asarray(_next_logits(saved, b[:, :5])).argmax(1) for b in batches])
-    right, ids = answers[: len(rows)] == rows[:, 5], vocabulary(config)
+    right = answers[: len(rows)] == rows[:, 5]
     return {symbol: float(right[rows[:, 2] == ids[symbol]].mean()) for symbol in OPERATIONS}
 
 
@@ -236,26 +244,6 @@ def _tokenizer(ids: dict[str, int]) -> tokenizers.Tokenizer:
     tokenizer.decoder = tokenizers.decoders.Fuse()
     tokenizer.add_special_tokens([BOS, EOS, UNKNOWN])
     return tokenizer
-
-
-def _write_record(
-    out: Path,
-    config: TrainConfig,
-    start: str | None,
-    parts: dict[str, tuple[np.ndarray, np.ndarray]],
-    accuracies: dict[int, dict[str, float]],
-) -> None:
-    record = {
-        "format_version": FORMAT_VERSION,
-        "config": dataclasses.asdict(config),
-        "started_from": start,
-        "held_out_accuracy": accuracies,
-        "held_out": {
-            symbol: " ".join(f"{a}{symbol}{b}=" for a, b in held[:, [1, 3]])
-            for symbol, (_, held) in parts.items()
-        },
-    }
-    write_atomic(out / "training.json", _json(record))
 
 
 def _json(value: object) -> str:
