@@ -170,14 +170,14 @@ def _show(plan: DryRunPlan, steps: int) -> None:
         lines["Result"] = size_text(steps * sweep.cells * sweep.prompts * entry_bytes)
         if sweep.plain_flops:
             lines["FLOPs"] += f" (one full pass a cell would take {sweep.plain_flops:.2e})"
-    working = max(stage.activation_bytes for stage in stages)
+    weights, working = setup.weight_bytes, max(stage.activation_bytes for stage in stages)
     lines["Memory per device"] = (
-        f"{size_text(plan.weight_bytes + working)} ({size_text(plan.weight_bytes)} of weights and "
+        f"{size_text(weights + working)} ({size_text(weights)} of weights and "
         f"{size_text(working)} of working memory)"
     )
     if not setup.holds_weights:
         lines["FLOPs"] = "not planned, since the weights do not fit"
-        lines["Memory per device"] = f"too much ({size_text(plan.weight_bytes)} of weights alone)"
+        lines["Memory per device"] = f"too much ({size_text(weights)} of weights alone)"
     host = max(map(plan.host_bytes, stages))
     lines["Host memory"] = f"{size_text(host)} of {size_text(setup.host_memory)}"
     lines["Download"] = "nothing: the weights are on this machine"

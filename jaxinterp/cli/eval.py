@@ -27,6 +27,7 @@ from jaxinterp.eval.replies import Pick, Rule
 from jaxinterp.eval.scoring import TEXT_TOKENS, prompts_of, token_limit
 from jaxinterp.files.output import prepare_folder, replacing_files, write_atomic, write_csv
 from jaxinterp.files.owned import EVAL, check_outputs
+from jaxinterp.storage.identity import PORTABLE_WEIGHTS, digest, weights_identity
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -164,7 +165,6 @@ def run(flags: Flags) -> None:
     tasks, edits = _prepare(settings)
 
     from jaxinterp.cli import dry_run, hosts
-    from jaxinterp.storage.identity import PORTABLE_WEIGHTS, digest, weights_identity
 
     work = partial(_stages, config=settings, tasks=tasks, edits=edits)
     dictionaries = load_dictionaries(settings.dictionaries)

@@ -4,6 +4,8 @@ import os
 import re
 import socket
 
+import jax
+
 from jaxinterp.compile_cache import uses_own_cache
 from jaxinterp.errors import InputError
 
@@ -38,8 +40,6 @@ def join(
         raise InputError(
             f"--process-id {process_id} is not one of --processes {processes}. Count them from 0."
         )
-    import jax
-
     jax.distributed.initialize(
         coordinator,
         processes,
@@ -54,8 +54,6 @@ def join(
 
 def require_one(command: str, advice: str = "Start it on a single host.") -> None:
     """On a TPU pod, JAX spans all hosts without being asked to."""
-    import jax
-
     if jax.process_count() > 1:
         raise InputError(
             f"`jaxinterp {command}` runs on one host, and JAX spans {jax.process_count()} here. "
@@ -64,8 +62,6 @@ def require_one(command: str, advice: str = "Start it on a single host.") -> Non
 
 
 def _joined() -> bool:
-    import jax
-
     # Only process 0 writes compiled code. If it later finds some that the other nodes lack, it
     # skips the autotuning that they share, and they wait for it for ever.
     if jax.process_count() > 1 and jax.default_backend() == "gpu" and uses_own_cache():
@@ -75,7 +71,6 @@ def _joined() -> bool:
 
 def _share_gpus(processes: int, process_id: int) -> None:
     """Give processes that see the same GPUs one each. JAX would give every one of them all."""
-    import jax
     from jax._src.distributed import global_state  # the only way to talk before devices are taken
 
     client = global_state.client
@@ -93,8 +88,6 @@ def _share_gpus(processes: int, process_id: int) -> None:
 
 
 def _detect() -> None:
-    import jax
-
     try:
         jax.distributed.initialize()
     except ValueError as error:

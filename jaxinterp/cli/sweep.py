@@ -30,6 +30,7 @@ from jaxinterp.files.output import prepare_folder
 from jaxinterp.files.owned import SWEEP, check_outputs
 from jaxinterp.files.prompts import read_prompts
 from jaxinterp.interventions.sites import check_axis
+from jaxinterp.storage.identity import PORTABLE_WEIGHTS, digest, weights_identity
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -285,8 +286,6 @@ class ConfiguredSweep:
 
 def _inputs_digest(model: ji.Model, config: SweepConfig) -> str:
     """Hash what tells one attribution from another. Checking or printing more cells does not."""
-    from jaxinterp.storage.identity import PORTABLE_WEIGHTS, digest, weights_identity
-
     edits = (config.edit, *config.background)
     files = [config.prompts, *(edit.reference for edit in edits)]
     contents = [file.read_bytes() for file in files if file]

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from jax.sharding import AbstractMesh
@@ -50,7 +51,7 @@ class Setup:
             network = attached(network, dictionary, name, self.name)
         return network
 
-    @property
+    @cached_property
     def weight_bytes(self) -> int:
         """On each device."""
         return costs.weight_bytes(self.network)
@@ -73,11 +74,10 @@ class Setup:
 @dataclass(frozen=True)
 class DryRunPlan:
     setup: Setup
-    weight_bytes: int  # on each device
     stages: dict[str, StageCost]  # only the loading, if the weights do not fit
 
     def device_bytes(self, stage: StageCost) -> int:
-        return self.weight_bytes + stage.activation_bytes
+        return self.setup.weight_bytes + stage.activation_bytes
 
     def host_bytes(self, stage: StageCost) -> int:
         """A CPU's memory is the host's."""
@@ -94,7 +94,7 @@ class DryRunPlan:
         )
         if not setup.holds_weights:
             return (
-                f"In {setup.dtype} the weights take {size_text(self.weight_bytes)} a device, and "
+                f"In {setup.dtype} the weights take {size_text(setup.weight_bytes)} a device, and "
                 f"{room}, of which they may take {WEIGHT_SHARE:.0%}."
             )
         for name, stage in self.stages.items():
@@ -130,7 +130,7 @@ def _plan(setup: Setup, work: Work) -> DryRunPlan:
     if setup.holds_weights:
         with devices.planning_for(setup.device, setup.host_memory):
             stages |= work(Model(network, setup.description.tokenizer, setup.name))
-    return DryRunPlan(setup, costs.weight_bytes(network), stages)
+    return DryRunPlan(setup, stages)
 
 
 def _advice(setup: Setup, work: Work, refusal: str | None = None) -> str | None:
