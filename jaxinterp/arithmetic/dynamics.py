@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,28 +14,19 @@ import xarray as xr
 from jax.typing import DTypeLike
 
 from jaxinterp import checkpoints
-from jaxinterp.arithmetic import dynamics_report
+from jaxinterp.arithmetic import dynamics_report, knockout, stages
 from jaxinterp.arithmetic.accounts import stages as accounts
 from jaxinterp.arithmetic.accounts import training
-from jaxinterp.arithmetic.estimates import jsonable
 from jaxinterp.arithmetic.heuristics import Heuristic
-from jaxinterp.arithmetic.knockout import CHOICES
 from jaxinterp.arithmetic.layers import check_layers
 from jaxinterp.arithmetic.localization import check_first_late
 from jaxinterp.arithmetic.pipeline import Grids, OperatorRun, TaskRun
 from jaxinterp.arithmetic.settings import DynamicsSettings
-from jaxinterp.arithmetic.stages import (
-    FORMAT_VERSION,
-    DynamicsFolder,
-    Stages,
-    describe,
-    write_arrays,
-)
+from jaxinterp.arithmetic.stages import DynamicsFolder, Stages
 from jaxinterp.arithmetic.study import check_settings, with_dtype
 from jaxinterp.checkpoints.store import SeriesFolder, stored_name
 from jaxinterp.errors import InputError
 from jaxinterp.files.config import read_config
-from jaxinterp.files.output import write_atomic
 from jaxinterp.files.owned import FIGURES, REPORT, check_outputs
 from jaxinterp.loading import networks
 from jaxinterp.model.api import Model
@@ -44,6 +34,7 @@ from jaxinterp.storage.folders import Shard, check_shard
 from jaxinterp.storage.identity import digest
 
 KEPT = ("all", "shared", "none")
+Neuron = tuple[int, int]  # layer, index
 Pair = tuple[int, int, str]  # layer, neuron, heuristic
 
 
@@ -123,7 +114,7 @@ def run_dynamics(
     if len(listed) < 2:
         raise InputError(f"Only {listed[0].revision} was found or chosen. Give two or more steps.")
     reference = out / "checkpoints" / "final"
-    identity = {"model": listed[0].model, **describe(settings, custom)}
+    identity = {"model": listed[0].model, **stages.describe(settings, custom)}
     if DynamicsFolder(out, identity, shard).is_outdated():
         _check_against_model(settings, listed[-1])
     else:
@@ -131,36 +122,27 @@ def run_dynamics(
     DynamicsFolder(out, identity, shard).check()
     check_outputs(out, (*REPORT, *FIGURES))
     analysis = _Analysis(settings, custom)
-
-    def series(
-        fn: Callable[[Model], xr.Dataset],
-        chosen: Sequence[checkpoints.Checkpoint],
-        store: Path,
-        shard: Shard | None,
-    ) -> xr.Dataset:
-        return checkpoints.run(
-            listed[0].model,
-            fn,
-            steps=[checkpoint.revision for checkpoint in chosen],
-            store=store,
-            shard=shard,
-            key=identity,
-            delete_downloads=delete_downloads,
-            dtype=settings.dtype,
-            mesh=mesh,
-            progress=progress,
-        )
-
+    series = partial(
+        checkpoints.run,
+        listed[0].model,
+        key=identity,
+        delete_downloads=delete_downloads,
+        dtype=settings.dtype,
+        mesh=mesh,
+        progress=progress,
+    )
+    steps = [checkpoint.revision for checkpoint in listed]
     with DynamicsFolder(out, identity, shard) as folder:
         # All shards must compare with one reference, so one computes it while the others wait.
         with contextlib.nullcontext() if shard is None else folder.locked():
-            final = series(analysis.final, listed[-1:], reference, None).isel(step=0)
+            final = series(analysis.final, steps=steps[-1:], store=reference).isel(step=0)
         result = None
         if final.sizes["task"]:
             store = _store_against(reference, listed[-1])
-            result = series(lambda model: analysis.compare(model, final), listed, store, shard)
+            compare = partial(analysis.compare, final=final)
+            result = series(compare, steps=steps, store=store, shard=shard)
         with folder.locked():
-            return _conclude(out, settings, listed, final, result)
+            return _conclude(out, settings, steps, final, result)
 
 
 def dynamics_settings(
@@ -194,7 +176,7 @@ def _store_against(reference: Path, last: checkpoints.Checkpoint) -> Path:
 def _conclude(
     out: Path,
     settings: DynamicsSettings,
-    listed: Sequence[checkpoints.Checkpoint],
+    steps: list[str],
     final: xr.Dataset,
     result: xr.Dataset | None,
 ) -> dict[str, Any]:
@@ -202,37 +184,27 @@ def _conclude(
     complete = result is None or bool(result.attrs["complete"])
     tasks = {}
     if complete and result is not None:
-        result.attrs = {"format_version": FORMAT_VERSION}
-        write_arrays(result, out / "arrays" / "dynamics.zarr")
+        result.attrs = {"format_version": stages.FORMAT_VERSION}
+        stages.write_arrays(result, out / "arrays" / "dynamics.zarr")
         tasks = dynamics_report.summarize(result, settings)
-    skipped = dict(zip(settings.operators, final["skipped"].values.tolist(), strict=True))
-    summary = jsonable(
-        {
-            "format_version": FORMAT_VERSION,
-            "model": settings.model,
-            "complete": complete,
-            "checkpoints": [checkpoint.revision for checkpoint in listed],
-            "skipped": {operator: why for operator, why in skipped.items() if why},
-            "tasks": tasks,
-            "settings": dataclasses.asdict(settings),
-        }
-    )
+    reasons = zip(settings.operators, final["skipped"].values.tolist(), strict=True)
+    skipped = {operator: why for operator, why in reasons if why}
+    results = {"complete": complete, "checkpoints": steps, "skipped": skipped, "tasks": tasks}
+    summary = stages.as_summary(settings, results)
     if complete:
-        write_atomic(out / "summary.json", json.dumps(summary, indent=2) + "\n")
+        stages.write_summary(out, summary)
         dynamics_report.write(out, summary, result)
     return summary
 
 
+def _neurons(table: xr.Dataset, prefix: str = "") -> list[Neuron]:
+    layers, indices = (table[prefix + name].values.tolist() for name in ("layer", "index"))
+    return list(zip(layers, indices, strict=True))
+
+
 def _pairs(where: xr.Dataset, scored: xr.Dataset) -> list[Pair]:
-    neuron, heuristic = np.nonzero(scored["match"].values)
-    columns = where["layer"].values[neuron], where["index"].values[neuron]
-    names = scored["heuristic"].values[heuristic]
-    return list(zip(*(column.tolist() for column in (*columns, names)), strict=True))
-
-
-def _padded(values: np.ndarray, length: int) -> np.ndarray:
-    padding = [(0, 0)] * (values.ndim - 1) + [(0, length - values.shape[-1])]
-    return np.pad(values.astype(float), padding, constant_values=np.nan)
+    neurons, names = _neurons(where), scored["heuristic"].values.tolist()
+    return [(*neurons[row], names[column]) for row, column in np.argwhere(scored["match"].values)]
 
 
 class _Analysis:
@@ -245,26 +217,23 @@ class _Analysis:
     def runs(self, model: Model) -> dict[str, OperatorRun]:
         if model.tokenizer is not self.grids.tokenizer:
             self.grids = Grids(self.settings.prompts, model.tokenizer)
-        grids, stages = self.grids, Stages(None, progress=False)
+        unstored = Stages(None, progress=False)
         return {
-            operator: OperatorRun(model, grids, operator, self.settings, stages, self.custom)
+            operator: OperatorRun(model, self.grids, operator, self.settings, unstored, self.custom)
             for operator in self.settings.operators
         }
 
     def final(self, model: Model) -> xr.Dataset:
         """Find the last checkpoint's late layers, (neuron, heuristic) pairs and top neurons."""
-        runs = self.runs(model)
         tasks, pairs, skipped = [], [], []
-        for run in runs.values():
-            reason = run.skipped
-            by_task = (
-                [] if reason else [(t, _pairs(t.classified, t.classified)) for t in run.studied]
-            )
-            tasks += [task for task, matches in by_task if matches]
-            pairs += [(task.task.name, *pair) for task, matches in by_task for pair in matches]
-            if not reason and not any(matches for _, matches in by_task):
-                reason = "No top neuron of the last checkpoint matches a heuristic."
-            skipped.append(reason)
+        for run in self.runs(model).values():
+            studied = [] if run.skipped else run.studied
+            matching = [task for task in studied if task.classified["match"].any()]
+            for task in matching:
+                tasks.append(task)
+                pairs += [(task.task.name, *p) for p in _pairs(task.classified, task.classified)]
+            unmatched = "No top neuron of the last checkpoint matches a heuristic."
+            skipped.append(run.skipped or ("" if matching else unmatched))
         columns = {"pair_task": str, "layer": int, "index": int, "heuristic": str}
         at_last = xr.Dataset(
             {
@@ -314,31 +283,24 @@ def _compare_task(run: TaskRun, final: xr.Dataset) -> xr.Dataset:
     of_task = final.isel(pair=final["pair_task"].values == run.task.name)
     columns = (of_task[name].values.tolist() for name in ("layer", "index", "heuristic"))
     pairs = set(zip(*columns, strict=True))
-    classified = np.array(sorted({pair[:2] for pair in pairs})).T
     top = final.isel(top=final["top_task"].values == run.task.name)
     where = top["top_layer"].values, top["top_index"].values
     replaced = accounts.late_neurons(run) if accounts.fits_every_neuron(run) else where
     mapped = accounts.map_neurons(run, *replaced)
-    followed = training.at_checkpoint(run, mapped, _among(mapped, *where))
+    followed = training.at_checkpoint(run, mapped, _among(mapped, _neurons(top, "top_")))
     followed["result_gain_untrained"] = "top_neuron", top["top_gain_untrained"].values
-    present = _present(run, pairs, _among(mapped, *classified))
+    present = _present(run, pairs, _among(mapped, sorted({pair[:2] for pair in pairs})))
     return xr.merge([present, followed, _causal(run, pairs)], join="exact")
 
 
-def _neurons(layer: np.ndarray, index: np.ndarray) -> list[tuple[int, int]]:
-    return list(zip(layer.tolist(), index.tolist(), strict=True))
-
-
-def _among(mapped: xr.Dataset, layer: np.ndarray, index: np.ndarray) -> xr.Dataset:
-    """Select the maps of the neurons at `layer` and `index`."""
-    every = _neurons(mapped["layer"].values, mapped["index"].values)
-    place = {neuron: i for i, neuron in enumerate(every)}
-    return mapped.isel(neuron=[place[neuron] for neuron in _neurons(layer, index)])
+def _among(mapped: xr.Dataset, neurons: list[Neuron]) -> xr.Dataset:
+    place = {neuron: i for i, neuron in enumerate(_neurons(mapped))}
+    return mapped.isel(neuron=[place[neuron] for neuron in neurons])
 
 
 def _present(run: TaskRun, final: set[Pair], mapped: xr.Dataset) -> xr.Dataset:
     """Count how many of each final neuron's heuristics it matches here, and by chance (10a)."""
-    neurons = _neurons(mapped["layer"].values, mapped["index"].values)
+    neurons = _neurons(mapped)
 
     def count(pairs: Iterable[Pair]) -> tuple[str, list[int]]:
         counts = Counter(pair[:2] for pair in final.intersection(pairs))
@@ -355,10 +317,10 @@ def _present(run: TaskRun, final: set[Pair], mapped: xr.Dataset) -> xr.Dataset:
 
 def _causal(run: TaskRun, final: set[Pair]) -> xr.Dataset:
     """Compute Figures 10b and 10c, which are NaN where the checkpoint solves too few prompts."""
-    evaluation, knockout = run.settings.prompts.evaluation, run.settings.knockout
+    evaluation, how = run.settings.prompts.evaluation, run.settings.knockout
     terms = np.full((len(KEPT) + 2, evaluation), np.nan)
     faithful = np.full(len(KEPT), np.nan)
-    correct = np.full((len(CHOICES), len(knockout.counts), 0), np.nan)
+    correct = np.full((len(knockout.CHOICES), len(how.counts), how.prompts), np.nan)
     graded = run.parent.screened
     if not run.skipped:
         graded, pairs = run.parent.mapped, set(_pairs(run.classified, run.classified))
@@ -370,7 +332,9 @@ def _causal(run: TaskRun, final: set[Pair]) -> xr.Dataset:
         scores = run.experiment.faithfulness(kept, discovery=False)
         terms = np.vstack([scores["circuit"], scores["model"], scores["nothing"][0]])
         faithful = scores["faithfulness"].values
-        correct = run.by_prompt["correct"].values if run.by_prompt else correct
+        tested = knockout.by_prompt(run)
+        if tested:
+            correct[..., : tested.sizes["prompt"]] = tested["correct"].values
     return xr.Dataset(
         {
             "accuracy": graded["correct"].mean().item(),
@@ -378,7 +342,7 @@ def _causal(run: TaskRun, final: set[Pair]) -> xr.Dataset:
             "circuit": (("kept", "evaluation_prompt"), terms[:-2]),
             "model": ("evaluation_prompt", terms[-2]),
             "nothing": ("evaluation_prompt", terms[-1]),
-            "knockout": (("choice", "n", "knockout_prompt"), _padded(correct, knockout.prompts)),
+            "knockout": (("choice", "n", "knockout_prompt"), correct),
         },
-        coords={"kept": list(KEPT), "choice": list(CHOICES), "n": sorted(knockout.counts)},
+        coords={"kept": list(KEPT), "choice": list(knockout.CHOICES), "n": sorted(how.counts)},
     )

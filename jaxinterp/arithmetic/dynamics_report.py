@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
@@ -20,7 +20,7 @@ from jaxinterp.arithmetic.estimates import UNKNOWN, Estimate, average, judge, of
 from jaxinterp.arithmetic.knockout import CHOICES
 from jaxinterp.arithmetic.settings import OPERATORS, StudySettings
 from jaxinterp.plot import plain
-from jaxinterp.report import Picture, Section, Table, write_report
+from jaxinterp.report import Part, Parts, Picture, Section, Table, write_report
 
 MOST = 0.5  # of the work. The paper's own figure is 0.79, so a bar of 0.8 would fail it.
 CLAIMS = {
@@ -88,19 +88,16 @@ def _ratios(step: xr.Dataset, rng: np.random.Generator) -> dict[str, Estimate]:
 
 def summarize(result: xr.Dataset, settings: StudySettings) -> dict[str, Any]:
     """Give each task's verdicts, and for each figure a list with a value per checkpoint."""
-
-    def by(values: xr.DataArray, axis: str) -> dict[str, list[float]]:
-        return {str(key): values.sel({axis: key}).values.tolist() for key in values[axis].values}
-
     tasks, headline = {}, settings.knockout.headline
     for name in result["task"].values.tolist():
         task, rng = result.sel(task=name), np.random.default_rng(settings.seed)
+        correct = task["knockout"].sel(n=headline).mean("knockout_prompt")
         tasks[name] = {
             "accuracy": task["accuracy"].values.tolist(),
             "present": _share_present(task).values.tolist(),
             "present_shuffled": _share_present(task, "present_shuffled").values.tolist(),
-            "faithfulness": by(task["faithfulness"], "kept"),
-            "knockout": by(task["knockout"].sel(n=headline).mean("knockout_prompt"), "choice"),
+            "faithfulness": task["faithfulness"].to_pandas().to_dict("list"),
+            "knockout": correct.to_pandas().to_dict("list"),
             "claims": _claims(task, headline, rng),
         }
         accounts = training.summarize(task, rng)
@@ -134,17 +131,14 @@ def _over_steps(result: xr.Dataset, draw: Draw, label: str) -> Figure:
 
 def _draw_present(ax: Axes, x: np.ndarray, task: xr.Dataset) -> None:
     ax.plot(x, _share_present(task), "o-", ms=4, label="final pairs present")
-    ax.plot(
-        x, _share_present(task, "present_shuffled"), ".--", c="C7", label="shuffled activations"
-    )
+    shuffled = _share_present(task, "present_shuffled")
+    ax.plot(x, shuffled, ".--", c="C7", label="shuffled activations")
     ax.plot(x, task["accuracy"], ".:", color="C2", label="accuracy")
 
 
 def _draw_faithfulness(ax: Axes, x: np.ndarray, task: xr.Dataset) -> None:
-    labels = ("all heuristic neurons", "shared with the last", "no late neuron")
-    for values, label, style in zip(
-        task["faithfulness"].T, labels, ("o-", "s--", ".:"), strict=True
-    ):
+    styles = {"all heuristic neurons": "o-", "shared with the last": "s--", "no late neuron": ".:"}
+    for values, (label, style) in zip(task["faithfulness"].T, styles.items(), strict=True):
         ax.plot(x, values, style, ms=4, label=label)
 
 
@@ -181,34 +175,42 @@ def _draw_gain(summary: reporting.Json, ax: Axes, x: np.ndarray, task: xr.Datase
 
 
 def write(out: Path, summary: reporting.Json, result: xr.Dataset | None) -> None:
-    verdicts: list[str | Table | Picture] = [
-        f"Skipped {OPERATORS[sign]} at the last checkpoint. {why}"
-        for sign, why in summary["skipped"].items()
-    ]
-    sections = [Section("Verdicts", verdicts)]
+    outline: dict[str, Iterable[Part]] = {"Verdicts": _verdicts(summary)}
     if result is not None:
-        claims = CLAIMS | training.CLAIMS
-        sections = [_in_short(summary, result), *sections, _result_gain(summary, result)]
-        columns = {name: task["claims"] for name, task in summary["tasks"].items()}
-        same = PurePath(summary["model"]).name.lower() == "pythia-6.9b"
-        heading = "Paper, Pythia-6.9B" if same else "Paper, on another model: Pythia-6.9B"
-        verdicts += [reporting.verdict_table(claims, columns, heading), reporting.RULE]
-        sections += [_figures(result), _checkpoints(summary, result)]
+        outline = {
+            "Which account comes first?": _in_short(summary, result),
+            **outline,
+            "Result gain": _result_gain(summary, result),
+            "Figure 10": _figures(result),
+            "Checkpoints": _checkpoints(summary, result),
+        }
+    outline["Settings"] = [reporting.settings_table(summary)]
     lead = f"Figure 10 of {paper.CITATION}, with controls that the paper lacks."
     lead += reporting.TOY if summary["model"] == "embedded" else ""
     title = f"Arithmetic heuristics through the training of {summary['model']}"
-    write_report(out, title, lead, [*sections, reporting.settings_section(summary)])
+    write_report(out, title, lead, [Section(name, list(parts)) for name, parts in outline.items()])
 
 
-def _in_short(summary: reporting.Json, result: xr.Dataset) -> Section:
-    picture = Picture(
-        "replacement",
-        _over_steps(result, partial(_draw_replacement, summary), "accuracy"),
+def _verdicts(summary: reporting.Json) -> Parts:
+    for sign, why in summary["skipped"].items():
+        yield f"Skipped {OPERATORS[sign]} at the last checkpoint. {why}"
+    if summary["tasks"]:
+        columns = {name: task["claims"] for name, task in summary["tasks"].items()}
+        same = PurePath(summary["model"]).name.lower() == "pythia-6.9b"
+        heading = "Paper, Pythia-6.9B" if same else "Paper, on another model: Pythia-6.9B"
+        yield reporting.verdict_table(CLAIMS | training.CLAIMS, columns, heading)
+        yield reporting.RULE
+
+
+def _in_short(summary: reporting.Json, result: xr.Dataset) -> Parts:
+    yield _arrivals(summary)
+    figure = _over_steps(result, partial(_draw_replacement, summary), "accuracy")
+    caption = (
         "Accuracy on held-out prompts with each late neuron replaced by a fit, made anew at each "
         "checkpoint, with 95% intervals. The best heuristics and waves come from dictionaries of "
-        "equal size. Both read the true result, so a fit can do better than its neuron.",
+        "equal size. Both read the true result, so a fit can do better than its neuron."
     )
-    return Section("Which account comes first?", [_arrivals(summary), picture])
+    yield Picture("replacement", figure, caption)
 
 
 def _arrivals(summary: reporting.Json) -> Table:
@@ -235,54 +237,41 @@ def _arrivals(summary: reporting.Json) -> Table:
     return Table(["Arrival of", *summary["tasks"]], rows, key)
 
 
-def _result_gain(summary: reporting.Json, result: xr.Dataset) -> Section:
-    return Section(
-        "Result gain",
-        [
-            Picture(
-                "result-gain",
-                _over_steps(result, partial(_draw_gain, summary), "share"),
-                "The share of the last checkpoint's top neurons for which the result adds over "
-                f"{gain.THRESHOLD} to the R² of the inputs, with its 95% interval. A neuron may "
-                "gain by following the rough size of the result, before any answer is right.",
-            ),
-        ],
+def _result_gain(summary: reporting.Json, result: xr.Dataset) -> Parts:
+    figure = _over_steps(result, partial(_draw_gain, summary), "share")
+    caption = (
+        "The share of the last checkpoint's top neurons for which the result adds over "
+        f"{gain.THRESHOLD} to the R² of the inputs, with its 95% interval. A neuron may gain by "
+        "following the rough size of the result, before any answer is right."
     )
+    yield Picture("result-gain", figure, caption)
 
 
-def _figures(result: xr.Dataset) -> Section:
-    return Section(
-        "Figure 10",
-        [
-            "Figures 10b and 10c have no point where a checkpoint solves too few prompts.",
-            Picture(
-                "figure-10a",
-                _over_steps(result, _draw_present, "share"),
-                "Figure 10a: the share of the last checkpoint's (neuron, heuristic) pairs that "
-                "already match.",
-            ),
-            Picture(
-                "figure-10b",
-                _over_steps(result, _draw_faithfulness, "faithfulness"),
-                "Figure 10b: faithfulness when the late layers keep only this checkpoint's "
-                "heuristic neurons, or only those with a heuristic that they have at the end.",
-            ),
-            Picture(
-                "figure-10c",
-                _over_steps(result, _draw_knockout, "accuracy"),
-                "Figure 10c: accuracy without each prompt's associated neurons, and without as "
-                "many others, random or matched in strength.",
-            ),
-        ],
+def _figures(result: xr.Dataset) -> Parts:
+    yield "Figures 10b and 10c have no point where a checkpoint solves too few prompts."
+    caption = (
+        "Figure 10a: the share of the last checkpoint's (neuron, heuristic) pairs that already "
+        "match."
     )
+    yield Picture("figure-10a", _over_steps(result, _draw_present, "share"), caption)
+    caption = (
+        "Figure 10b: faithfulness when the late layers keep only this checkpoint's heuristic "
+        "neurons, or only those with a heuristic that they have at the end."
+    )
+    yield Picture("figure-10b", _over_steps(result, _draw_faithfulness, "faithfulness"), caption)
+    caption = (
+        "Figure 10c: accuracy without each prompt's associated neurons, and without as many "
+        "others, random or matched in strength."
+    )
+    yield Picture("figure-10c", _over_steps(result, _draw_knockout, "accuracy"), caption)
 
 
-def _checkpoints(summary: reporting.Json, result: xr.Dataset) -> Section:
+def _checkpoints(summary: reporting.Json, result: xr.Dataset) -> Parts:
+    yield "Accuracy is on the whole grid, or on a random sample where it is too low to go on."
     rows = []
     for i, revision in enumerate(summary["checkpoints"]):
         notes = [str(result[flag].values[i]) for flag in ("broken", "duplicate")]
         notes.append("a stale file lies beside its shards" if result["stale"].values[i] else "")
         accuracies = [reporting.number(task["accuracy"][i]) for task in summary["tasks"].values()]
         rows.append([revision, *accuracies, "; ".join(filter(None, notes)) or "none"])
-    text = "Accuracy is on the whole grid, or on a random sample where it is too low to go on."
-    return Section("Checkpoints", [text, Table(["checkpoint", *summary["tasks"], "flags"], rows)])
+    yield Table(["checkpoint", *summary["tasks"], "flags"], rows)

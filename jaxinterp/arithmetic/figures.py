@@ -12,16 +12,16 @@ from matplotlib.colors import Normalize, SymLogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from jaxinterp.arithmetic import knockout
 from jaxinterp.arithmetic.claims import FAITHFUL
 from jaxinterp.arithmetic.heuristics import KINDS
-from jaxinterp.arithmetic.knockout import CHOICES
 from jaxinterp.arithmetic.pipeline import TaskRun
 from jaxinterp.arithmetic.summary import overlap
 from jaxinterp.plot import plain
 
 Runs = Sequence[TaskRun]
 
-CHOICE_STYLES = dict(zip(CHOICES, (("C3", "-"), ("C7", "--"), ("C0", ":")), strict=True))
+CHOICE_STYLES = dict(zip(knockout.CHOICES, (("C3", "-"), ("C7", "--"), ("C0", ":")), strict=True))
 SIGNED = matplotlib.colormaps["RdBu_r"].with_extremes(bad="0.8")
 # No grey, which is for controls.
 _KIND_COLOURS = dict(zip(KINDS, ("C0", "C1", "C2", "C3", "C4", "C5", "C6", "C9"), strict=True))
@@ -48,6 +48,15 @@ def with_legend(figure: Figure, axes: Sequence[Axes]) -> Figure:
         entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False
     )
     return figure
+
+
+def by_task(runs: Runs, draw: Callable[[Axes, TaskRun], None], height: float = 3.3) -> Figure:
+    """Draw a panel for each task, titled by its name, over one legend."""
+    figure, axes = panels(len(runs), height=height)
+    for ax, run in zip(axes, runs, strict=True):
+        ax.set_title(run.task.name)
+        draw(ax, run)
+    return with_legend(figure, axes)
 
 
 def nothing_to_show(ax: Axes, why: str) -> None:
@@ -82,9 +91,9 @@ def _maps(
     return figure
 
 
-def scores(runs: Runs, pick: Callable[[xr.Dataset], xr.DataArray]) -> Figure:
-    """Draw `pick(patched)` for each task, on a scale that spans orders of magnitude."""
-    maps = {run.task.name: pick(run.patched) for run in runs}
+def scores(runs: Runs, name: str, role: str | slice = slice(None)) -> Figure:
+    """Draw one of each task's patching scores, on a scale that spans orders of magnitude."""
+    maps = {run.task.name: run.patched.sel(role=role)[name] for run in runs}
     reach = max(float(np.abs(values).max()) for values in maps.values())
     reach = max(reach, 1e-2) if np.isfinite(reach) else 1e38
     linear = 10.0 ** min(math.floor(math.log10(reach)) - 1, 0)
@@ -156,10 +165,9 @@ def neuron_counts(runs: Runs) -> Figure:
     curves[1].sharey(curves[0])
     for ax in curves:
         _count_axis(ax, runs[0].model.spec.neurons, "neurons kept a late layer")
+    top = runs[0].ranking.attrs["top"]
     for ax in (effects, *curves):
-        ax.axvline(
-            runs[0].ranking.attrs["top"], color="0.5", linewidth=0.8, label="the top neurons"
-        )
+        ax.axvline(top, color="0.5", linewidth=0.8, label="the top neurons")
     return with_legend(figure, curves)
 
 
@@ -190,31 +198,26 @@ def _grouped_bars(ax: Axes, runs: Runs, series: Mapping[str, tuple[str, list[flo
     ax.set(ylim=(0, 1.15), ylabel="share of the top neurons")
 
 
-def _classified(run: TaskRun, side: str) -> list[float]:
-    """Give the shares that match a rule of one side, or of any, in the model and its controls."""
-    rule = run.settings.heuristics.rule
-    if side:
-        return [float(flags.sel(rule=rule, side=side).mean()) for flags in run.matched.values()]
-    matches = run.classified["match"].any("heuristic")
-    controls = run.classified["shuffled"], run.untrained["classified"]
-    return [float(flags.mean()) for flags in (matches, *controls)]
-
-
-def classification(runs: Runs) -> Figure:
-    titles = {"operand": "rules on the operands", "result": "rules on the result", "": "any rule"}
+def classification(runs: Runs, entries: Sequence[Mapping[str, Any]]) -> Figure:
+    """Draw the shares that match a heuristic. `entries` are the tasks' parts of the summary."""
+    sided = ("classified", "shuffled", "untrained")
+    pooled = ("classified", "classified_shuffled", "classified_untrained")
+    by_title = {
+        "rules on the operands": [[one["operand_rules"][key] for one in entries] for key in sided],
+        "rules on the result": [[one["result_rules"][key] for one in entries] for key in sided],
+        "any rule": [[one[key] for one in entries] for key in pooled],
+    }
     figure = Figure(figsize=(11.4, 7.7), layout="constrained")
     *rates, kinds = axes = list(figure.subplots(2, 2).flat)
-    for ax, (side, title) in zip(rates, titles.items(), strict=True):
-        shares = np.array([_classified(run, side) for run in runs]).T.tolist()
+    for ax, (title, shares) in zip(rates, by_title.items(), strict=True):
         names = ("the model", "shuffled activations", "untrained model")
         styled = zip(("0.15", "0.55", "0.8"), shares, strict=True)
         _grouped_bars(ax, runs, dict(zip(names, styled, strict=True)))
         ax.set_title(title)
     series = {}
     for kind, colour in _KIND_COLOURS.items():
-        matches = [
-            r.classified["match"].values[:, r.classified["kind"].values == kind] for r in runs
-        ]
+        tables = (run.classified["match"] for run in runs)
+        matches = [table.values[:, table["kind"].values == kind] for table in tables]
         if any(match.size for match in matches):
             series[kind] = colour, [float(match.any(1).mean()) for match in matches]
     _grouped_bars(kinds, runs, series)
@@ -222,48 +225,38 @@ def classification(runs: Runs) -> Figure:
     return with_legend(figure, axes)
 
 
-def heuristic_knockout(runs: Runs) -> Figure:
-    figure, axes = panels(len(runs), height=3.4)
-    for ax, run in zip(axes, runs, strict=True):
-        ax.set_title(run.task.name)
-        if not run.by_heuristic:
-            nothing_to_show(ax, "too few heuristics")
-            continue
-        sizes = run.by_heuristic["neurons"].values
-        counts = f"{len(sizes)} heuristics of {sizes.min()} to {sizes.max()} neurons"
-        ax.set_title(f"{run.task.name}\n{counts}", fontsize="medium")
-        ax.plot([0, 1], [0, 1], color="0.6", linewidth=0.8, label="no difference")
-        for kind, colour in _KIND_COLOURS.items():
-            accuracy = run.by_heuristic["accuracy"].values[run.by_heuristic["kind"].values == kind]
-            if len(accuracy):
-                ax.plot(
-                    accuracy[:, 1], accuracy[:, 0], "o", color=colour, alpha=0.6, ms=4, label=kind
-                )
-        ax.set(xlim=SHARE_LIMITS, ylim=SHARE_LIMITS)
-        ax.set(xlabel="accuracy on other prompts", ylabel="accuracy where it holds")
-    return with_legend(figure, axes)
+def heuristic_knockout(ax: Axes, run: TaskRun) -> None:
+    tested = knockout.by_heuristic(run)
+    if not tested:
+        nothing_to_show(ax, "too few heuristics")
+        return
+    sizes = tested["neurons"].values
+    counts = f"{len(sizes)} heuristics of {sizes.min()} to {sizes.max()} neurons"
+    ax.set_title(f"{run.task.name}\n{counts}", fontsize="medium")
+    ax.plot([0, 1], [0, 1], color="0.6", linewidth=0.8, label="no difference")
+    for kind, colour in _KIND_COLOURS.items():
+        satisfying, other = tested["accuracy"].values[tested["kind"].values == kind].T
+        if len(other):
+            ax.plot(other, satisfying, "o", color=colour, alpha=0.6, ms=4, label=kind)
+    ax.set(xlim=SHARE_LIMITS, ylim=SHARE_LIMITS)
+    ax.set(xlabel="accuracy on other prompts", ylabel="accuracy where it holds")
 
 
-def prompt_knockout(runs: Runs) -> Figure:
-    figure, axes = panels(len(runs), height=3.2)
-    for ax, run in zip(axes, runs, strict=True):
-        ax.set_title(run.task.name)
-        if not run.by_prompt:
-            nothing_to_show(ax, "too few prompts")
-            continue
-        for choice, (colour, line) in CHOICE_STYLES.items():
-            accuracy = run.by_prompt["correct"].sel(choice=choice).mean("prompt")
-            ax.plot([0, *accuracy["n"]], [1, *accuracy], f".{line}", color=colour, label=choice)
-        ax.set(ylim=SHARE_LIMITS, xlabel="most neurons zeroed a layer", ylabel="accuracy")
-    return with_legend(figure, axes)
+def prompt_knockout(ax: Axes, run: TaskRun) -> None:
+    if not knockout.by_prompt(run):
+        nothing_to_show(ax, "too few prompts")
+        return
+    for choice, (colour, line) in CHOICE_STYLES.items():
+        accuracy = knockout.by_prompt(run)["correct"].sel(choice=choice).mean("prompt")
+        ax.plot([0, *accuracy["n"]], [1, *accuracy], f".{line}", color=colour, label=choice)
+    ax.set(ylim=SHARE_LIMITS, xlabel="most neurons zeroed a layer", ylabel="accuracy")
 
 
 def failures(runs: Runs, names: Mapping[str, str], label: str) -> Figure:
     """Draw right beside wrong answers for each variable in `names`, which maps it to its label."""
-    runs = [run for run in runs if run.failures]
-    figure, axes = panels(len(runs), height=2.9)
+    figure, axes = panels(len(runs))
     for ax, run in zip(axes, runs, strict=True):
-        values = np.vstack([run.failures[name].values for name in names])
+        values = np.vstack([knockout.failures(run)[name].values for name in names])
         ticks = ["right", "wrong"] * len(names)
         ax.boxplot(values.T, tick_labels=ticks, widths=0.5, showmeans=True)
         groups = ax.secondary_xaxis(-0.1)

@@ -15,7 +15,7 @@ from jaxinterp.arithmetic.accounts.stages import held_out
 from jaxinterp.arithmetic.knockout import association
 from jaxinterp.arithmetic.pipeline import TaskRun
 from jaxinterp.plot import plain
-from jaxinterp.report import Picture, Section, Table
+from jaxinterp.report import Parts, Picture, Table
 
 _HEURISTICS_SHOWN = 3
 _NEURONS_EXPLAINING = 8
@@ -109,12 +109,13 @@ def portraits(run: TaskRun, neurons: dict[int, Labels]) -> list[Portrait]:
     order, names = fitter.ranked(how.headline), terms.wave_names(how.period)
     drawn = []
     for neuron, actual, by_waves, waves in zip(
-        neurons, activation, fitter.fit_ranked(order).at(), order, strict=True
+        neurons, activation, fitter.fit_ranked(order), order, strict=True
     ):
         best = np.array(list(neurons[neuron])[:1], int)
         by_rule = Map("no heuristic", "matches", np.full(len(actual), np.nan))
         if len(best):
-            fitted = fits.Fitter(_indicators(run, best), actual[None], unseen).best(1).at()[0]
+            alone = fits.Fitter(_indicators(run, best), actual[None], unseen)
+            (fitted,) = alone.fit_ranked(alone.ranked(1))
             name = str(run.classified["heuristic"].values[best[0]])
             by_rule = Map(name, _r_squared(actual, fitted, unseen), fitted)
         used = [names[term] for term in waves if term != fits.NO_TERM]
@@ -172,15 +173,17 @@ def _draw(run: TaskRun, shown: Sequence[Portrait]) -> Figure:
     return figure
 
 
-def gallery(runs: Sequence[TaskRun]) -> Section:
-    parts: list[str | Table | Picture] = [
+def gallery(runs: Sequence[TaskRun]) -> Parts:
+    yield (
         "Top neurons, named layer.index, chosen by rank from each type of heuristic in turn. Each "
         "map stands beside two fits: by the one matching heuristic that explains most of it, and "
         "by waves. R² is the share of its variance that a fit explains on held-out prompts. The "
-        "waves have more terms, so this is no fair contest between the two.",
+        "waves have more terms, so this is no fair contest between the two."
+    )
+    yield (
         "The promoted tokens are those that gain most where the neuron is strongest, which may be "
-        "below 0. The arrays hold the map, heuristics and tokens of every top neuron.",
-    ]
+        "below 0. The arrays hold the map, heuristics and tokens of every top neuron."
+    )
     for run in runs:
         neurons = _chosen(run)
         shown = portraits(run, neurons)
@@ -188,25 +191,20 @@ def gallery(runs: Sequence[TaskRun]) -> Section:
             f"Figures 1 and 5, {run.task.name}: each neuron's activation, its heuristic's fit and "
             "its wave fit. Grey is off the grid."
         )
-        rows = [
-            [
-                _name(run, n),
-                _heuristics(run, n, neurons[n]),
-                "; ".join(one.wave_names),
-                _promoted(run, n),
-            ]
-            for n, one in zip(neurons, shown, strict=True)
-        ]
-        parts.append(Picture(f"figure-5-{run.task.name}", _draw(run, shown), caption))
-        parts.append(Table(["neuron", "heuristics (R², score)", "waves", "promoted tokens"], rows))
-    return Section("Gallery", parts)
+        yield Picture(f"figure-5-{run.task.name}", _draw(run, shown), caption)
+        rows = []
+        for (n, matched), portrait in zip(neurons.items(), shown, strict=True):
+            waves = "; ".join(portrait.wave_names)
+            rows.append([_name(run, n), _heuristics(run, n, matched), waves, _promoted(run, n)])
+        yield Table(["neuron", "heuristics (R², score)", "waves", "promoted tokens"], rows)
 
 
-def explain(runs: Sequence[TaskRun], row: int) -> Section:
+def explain(runs: Sequence[TaskRun], row: int) -> Parts:
     """Explain a row of the grid that `runs` share."""
     runs = [run for run in runs if row in run.task.rows]
     if not runs:
-        return Section("One prompt", ["The chosen prompt has no place that could be studied."])
+        yield "The chosen prompt has no place that could be studied."
+        return
     votes, rows = {}, []
     for run in runs:
         prompt = int(np.searchsorted(run.task.rows, row))
@@ -221,32 +219,20 @@ def explain(runs: Sequence[TaskRun], row: int) -> Section:
         added = activation * logit[:, run.mapped["answer"].values[prompt]]
         holds = run.classified["holds"].values[:, prompt]
         strongest = [n for n in np.argsort(-added).tolist() if associated[n]]
-        explaining = labels(run, strongest[:_NEURONS_EXPLAINING])
-        rows += [
-            [
-                run.task.name,
-                _name(run, n),
-                f"{activation[n]:.3g}",
-                f"{added[n]:.3g}",
-                _heuristics(run, n, matched, holds),
-                _promoted(run, n, prompt),
-            ]
-            for n, matched in explaining.items()
-        ]
+        for n, matched in labels(run, strongest[:_NEURONS_EXPLAINING]).items():
+            sizes = f"{activation[n]:.3g}", f"{added[n]:.3g}"
+            meaning = _heuristics(run, n, matched, holds), _promoted(run, n, prompt)
+            rows.append([run.task.name, _name(run, n), *sizes, *meaning])
     problem = runs[0].task.grid.text(row)
     solved = "solves" if runs[0].parent.mapped["correct"].values[row] else "does not solve"
+    yield (
+        f"The model {solved} {problem}. The table lists the associated neurons that add most to "
+        "the right answer."
+    )
     caption = (
         f"Figure 1: what the top neurons add to each answer's logit on {problem}, before the final "
         "norm's scaling. A neuron is associated if one of its heuristics holds on this prompt."
     )
-    header = ["task", "neuron", "activation", "adds"]
-    header += ["heuristics that hold (R², score)", "promoted tokens"]
-    return Section(
-        "One prompt",
-        [
-            f"The model {solved} {problem}. The table lists the associated neurons that add most "
-            "to the right answer.",
-            Picture("figure-1-prompt", figures.votes(votes), caption),
-            Table(header, rows),
-        ],
-    )
+    yield Picture("figure-1-prompt", figures.votes(votes), caption)
+    header = ["task", "neuron", "activation", "adds", "heuristics that hold (R², score)"]
+    yield Table([*header, "promoted tokens"], rows)

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxinterp.arithmetic import estimates
+from jaxinterp.arithmetic import estimates, knockout
 from jaxinterp.arithmetic.claims import FAITHFUL
 from jaxinterp.arithmetic.classification import RULES, SIDES
 from jaxinterp.arithmetic.estimates import UNKNOWN, Estimate, exactly, judge, share, together
 from jaxinterp.arithmetic.knockout import CHOICES
+from jaxinterp.arithmetic.localization import headline_circuits
 from jaxinterp.arithmetic.pipeline import TaskRun
 
 # A skipped operator has these too, as null. A dot nests a name.
@@ -57,17 +58,8 @@ def _probe(run: TaskRun, rng: np.random.Generator) -> Figures:
 
 
 def _neurons(run: TaskRun, rng: np.random.Generator) -> Figures:
-    thinned, top = run.thinned, run.ranking.attrs["top"]
-    everywhere, last = thinned.isel(scope=0), thinned.isel(scope=1)
-    terms = {
-        "top": everywhere.sel(neurons=top),
-        "last_position": last.sel(neurons=top),
-        "none": everywhere.sel(neurons=0),
-    }
-    random = terms["top"]["random_faithfulness"], terms["top"]["random_circuit"]
-    terms["random"] = terms["top"].assign(faithfulness=random[0], circuit=random[1])
-    figures = {}
-    for kept, scores in terms.items():
+    thinned, figures = run.thinned, {}
+    for kept, scores in headline_circuits(thinned, run.ranking.attrs["top"]).items():
         ending = "" if kept == "top" else f"_{kept}"
         figures[f"neuron_faithfulness{ending}"] = _faithfulness(run, scores)
         figures[f"neuron_accuracy{ending}"] = share(rng, thinned["correct"].sel(kept=kept))
@@ -93,21 +85,22 @@ def _knockouts(run: TaskRun, rng: np.random.Generator) -> Figures:
     groups = {f"heuristic_knockout.{group}": group for group in ("satisfying", "other")}
     choices = {f"knockout.{choice}": choice for choice in CHOICES}
     figures = dict.fromkeys([*groups, *choices], UNKNOWN)
-    if run.by_heuristic:
-        accuracy = run.by_heuristic["accuracy"]
-        by_group = {name: accuracy.sel(group=one) for name, one in groups.items()}
+    by_heuristic, by_prompt = knockout.by_heuristic(run), knockout.by_prompt(run)
+    if by_heuristic:
+        by_group = {name: by_heuristic["accuracy"].sel(group=one) for name, one in groups.items()}
         figures |= together(rng, by_group, bounded=True)
-    if run.by_prompt:
-        correct = run.by_prompt["correct"].sel(n=run.settings.knockout.headline)
+    if by_prompt:
+        correct = by_prompt["correct"].sel(n=run.settings.knockout.headline)
         figures |= together(rng, {name: correct.sel(choice=one) for name, one in choices.items()})
     return figures
 
 
 def _failures(run: TaskRun, rng: np.random.Generator) -> Figures:
     names = ["neurons", "neurons_margin", "contribution", "unassociated_contribution"]
-    if not run.failures:
+    failures = knockout.failures(run)
+    if not failures:
         return {f"failure_{name}": UNKNOWN for name in names}
-    right, wrong = (run.failures.sel(answer=answer) for answer in ("right", "wrong"))
+    right, wrong = (failures.sel(answer=answer) for answer in ("right", "wrong"))
     samples = {name: right[name] - wrong[name] for name in names if name in right}
     samples["neurons"] = -samples["neurons"]
     samples["neurons_margin"] = -run.settings.knockout.margin * right["neurons"]
@@ -145,12 +138,11 @@ def claims(figures: Figures) -> dict[str, dict[str, Any]]:
 def details(run: TaskRun) -> dict[str, Any]:
     """Give the part of a task's summary that has no mean over places."""
     rng = run.parent.rng(f"{run.task.name}/permutations")
+    failures, by_heuristic = knockout.failures(run), knockout.by_heuristic(run)
     # Sorted, because a stage read from disk lists its variables in another order.
-    tests = {
-        name: estimates.paired_test(rng, *run.failures[name].values)
-        for name in sorted(map(str, run.failures))
-    }
-    zeroed = run.by_heuristic["neurons"].values.tolist() if run.by_heuristic else []
+    names = sorted(map(str, failures))
+    tests = {name: estimates.paired_test(rng, *failures[name].values) for name in names}
+    zeroed = by_heuristic["neurons"].values.tolist() if by_heuristic else []
     return {
         "heads": run.heads.tolist(),
         "first_late_layer": run.first_late,

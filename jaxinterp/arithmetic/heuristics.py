@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -129,13 +128,8 @@ def _extended(settings: HeuristicSettings) -> bool:
 
 
 Test = Callable[[np.ndarray], np.ndarray]
-
-
-class _Candidate(NamedTuple):
-    name: str
-    kind: str
-    test: Test
-    depth: depths.Depth | None  # in the authors' code. None if that leaves the heuristic out.
+# A name, a kind, a test and the depth in the authors' code, or None if that leaves it out.
+_Candidate = tuple[str, str, Test, depths.Depth | None]
 
 
 def _on_one_number(grid: Grid, on: str, settings: HeuristicSettings) -> Iterator[Rule]:
@@ -164,22 +158,22 @@ def _candidates(
     for width in settings.division_widths if operator == "/" else settings.widths:
         for start in range(0, top + 1, max(width // 3, 10)):
             name, test = f"{start} <= {on} < {start + width}", partial(_range, start, width)
-            yield _Candidate(name, "range", test, None if quotient and not start else of_range)
+            yield name, "range", test, None if quotient and not start else of_range
     for n in settings.moduli:
         depth = None if quotient else depths.of_modulo(on, n)
         for remainder in range(n):
             name = f"{on} = {remainder} mod {n}"
-            yield _Candidate(name, "modulo", partial(_modulo, n, remainder), depth)
+            yield name, "modulo", partial(_modulo, n, remainder), depth
     patterns = ["".join(digits) for digits in itertools.product(".0123456789", repeat=3)]
     for wildcards in (2, 1):
         for pattern in (p for p in patterns if p.count(".") == wildcards):
             is_range = pattern.endswith(".") and not pattern.startswith(".")
             depth = None if quotient else of_range if is_range else depths.of_pattern
             name = f"{on} like {pattern}"
-            yield _Candidate(name, "digit pattern", partial(_pattern, pattern), depth)
+            yield name, "digit pattern", partial(_pattern, pattern), depth
     for value in range(top + 1) if _extended(settings) else ():
         name = f"{on} like {value:03}"
-        yield _Candidate(name, EXACT, partial(_range, value, 1), depths.of_pattern)
+        yield name, EXACT, partial(_range, value, 1), depths.of_pattern
 
 
 def _on_both_operands(grid: Grid, settings: HeuristicSettings) -> Iterator[Rule]:

@@ -1,7 +1,4 @@
-"""Testing the heuristics: zeroing their neurons, and comparing right answers with wrong ones.
-
-`mapped` is a task's top neurons over its prompts, and `classified` their heuristics.
-"""
+"""Testing the heuristics: zeroing their neurons, and comparing right answers with wrong ones."""
 
 from collections.abc import Sequence
 
@@ -10,9 +7,8 @@ import xarray as xr
 
 import jaxinterp as ji
 from jaxinterp import metrics
-from jaxinterp.arithmetic.grid import DIGITS_AFTER, PlaceTask
-from jaxinterp.arithmetic.settings import KnockoutSettings
-from jaxinterp.model.api import Model
+from jaxinterp.arithmetic.grid import DIGITS_AFTER
+from jaxinterp.arithmetic.pipeline import TaskRun, stage
 
 CHOICES = ("associated", "random", "matched")
 MIN_GROUP = 5  # prompts, heuristics or pairs below which nothing is compared
@@ -26,39 +22,31 @@ def association(classified: xr.Dataset, prompts: np.ndarray) -> np.ndarray:
     return np.reshape(best, (len(prompts), len(score)))
 
 
-def testable(mapped: xr.Dataset, classified: xr.Dataset, rng: np.random.Generator) -> np.ndarray:
+def testable(run: TaskRun, rng: np.random.Generator) -> np.ndarray:
     """Shuffle the correctly answered prompts that classification did not see."""
-    return rng.permutation(np.flatnonzero(mapped["correct"].values & classified["testable"].values))
+    flags = run.mapped["correct"].values & run.classified["testable"].values
+    return rng.permutation(np.flatnonzero(flags))
 
 
 def _accuracy(
-    model: Model,
-    task: PlaceTask,
-    rows: np.ndarray,
-    cells: Sequence[ji.Selection],
-    position: int | None,
+    run: TaskRun, rows: np.ndarray, cells: Sequence[ji.Selection], position: int | None
 ) -> np.ndarray:
     """Say if the answer survives zeroing each cell at `position` or everywhere: [cell, prompt]."""
     swept = ji.sweep(
-        model,
-        task.prompts(rows),
+        run.model,
+        run.task.prompts(rows),
         ji.zero(ji.at("mlp_post", position=position)),
         over={"k": dict(enumerate(cells))},
-        metric=metrics.accuracy(task.answers(rows)),
+        metric=metrics.accuracy(run.task.answers(rows)),
     )
     return swept.transpose("k", "prompt").values
 
 
-def by_heuristic(
-    model: Model,
-    task: PlaceTask,
-    mapped: xr.Dataset,
-    classified: xr.Dataset,
-    settings: KnockoutSettings,
-    rng: np.random.Generator,
-) -> xr.Dataset:
+@stage("heuristic_knockout", lambda run: [run.classified, run.settings.knockout])
+def by_heuristic(run: TaskRun, rng: np.random.Generator) -> xr.Dataset:
     """Zero each heuristic's neurons, and grade the prompts where it holds and others (Figure 7)."""
-    pool = testable(mapped, classified, rng)[: settings.pool]
+    mapped, classified, settings = run.mapped, run.classified, run.settings.knockout
+    pool = testable(run, rng)[: settings.pool]
     holds = classified["holds"].values[:, pool]
     enough = np.minimum(holds.sum(1), (~holds).sum(1)) >= MIN_GROUP
     if enough.sum() < MIN_GROUP or settings.heuristics < MIN_GROUP:
@@ -71,10 +59,10 @@ def by_heuristic(
     members = classified["match"].values[:, chosen].T
     cells = []
     for member in members:
-        mask = np.zeros((model.spec.layers, model.spec.neurons), bool)
+        mask = np.zeros((run.model.spec.layers, run.model.spec.neurons), bool)
         mask[mapped["layer"].values[member], mapped["index"].values[member]] = True
         cells.append(ji.at("mlp_post", mask=ji.named(mask, "layer", "neuron")))
-    survived = _accuracy(model, task, task.rows[pool], cells, None)
+    survived = _accuracy(run, run.task.rows[pool], cells, None)
     groups = np.stack([holds[chosen], ~holds[chosen]], axis=1)
     groups &= groups.cumsum(-1) <= settings.prompts
     axes = ("heuristic", "group")
@@ -118,23 +106,18 @@ def choose_neurons(
     return np.array([associated, rng.permutation(ranked[count:])[: len(associated)], matched], int)
 
 
-def by_prompt(
-    model: Model,
-    task: PlaceTask,
-    mapped: xr.Dataset,
-    classified: xr.Dataset,
-    settings: KnockoutSettings,
-    rng: np.random.Generator,
-) -> xr.Dataset:
+@stage("prompt_knockout", lambda run: [run.classified, run.settings.knockout])
+def by_prompt(run: TaskRun, rng: np.random.Generator) -> xr.Dataset:
     """Zero each prompt's associated neurons, or as many others, and grade it (Figure 8)."""
-    prompts = testable(mapped, classified, rng)[: settings.prompts]
+    model, task, mapped, settings = run.model, run.task, run.mapped, run.settings.knockout
+    prompts = testable(run, rng)[: settings.prompts]
     if len(prompts) < MIN_GROUP:
         return xr.Dataset()
     spec, rows, counts = model.spec, task.rows[prompts], sorted(settings.counts)
     layers = np.unique(mapped["layer"].values).tolist()
     recorded = model.record(task.prompts(rows), ji.at("mlp_post", layer=layers, position=-1))
     activations = np.asarray(recorded.unwrap("layer", "prompt", "neuron"), np.float32)
-    scores = association(classified, prompts)
+    scores = association(run.classified, prompts)
     masks = np.zeros((len(CHOICES), len(counts), spec.layers, len(rows), spec.neurons), bool)
     removed = np.zeros((len(CHOICES), len(counts), len(rows)))
     for layer, activation in zip(layers, activations, strict=True):
@@ -153,7 +136,7 @@ def by_prompt(
     axes = ("choice", "n", "prompt")
     return xr.Dataset(
         {
-            "correct": (axes, _accuracy(model, task, rows, cells, -1).reshape(removed.shape)),
+            "correct": (axes, _accuracy(run, rows, cells, -1).reshape(removed.shape)),
             "strength": (axes, removed),
             "zeroed_per_layer": (axes[1:], masks[0].sum((1, 3)) / len(layers)),
         },
@@ -161,21 +144,17 @@ def by_prompt(
     )
 
 
-def _vector_norms(model: Model, layer: int) -> np.ndarray:
+def _vector_norms(model: ji.Model, layer: int) -> np.ndarray:
     """Measure the length of the vector that each neuron writes."""
     vectors = model.weight("W_out", layer).unwrap("neuron", "embed")
     return np.sqrt(np.asarray((vectors * vectors).sum(1)))
 
 
-def failures(
-    task: PlaceTask,
-    mapped: xr.Dataset,
-    classified: xr.Dataset,
-    pairs: int,
-    rng: np.random.Generator,
-) -> xr.Dataset:
+@stage("failures", lambda run: [run.classified, run.settings.knockout.pairs])
+def failures(run: TaskRun, rng: np.random.Generator) -> xr.Dataset:
     """Compare the associated neurons on right and wrong answers of like size (Figure 9)."""
-    digit_right = mapped["digit_correct"].values[:, DIGITS_AFTER[task.place]]
+    mapped, pairs = run.mapped, run.settings.knockout.pairs
+    digit_right = mapped["digit_correct"].values[:, DIGITS_AFTER[run.task.place]]
     right = rng.permutation(np.flatnonzero(mapped["correct"].values))
     wrong = rng.permutation(np.flatnonzero(~digit_right))[: min(pairs, len(right))]
     if len(wrong) < MIN_GROUP:
@@ -183,7 +162,7 @@ def failures(
     result = mapped["result"].values
     partners = nearest_free(result[wrong], result[right], np.ones(len(right), bool))
     prompts = np.concatenate([right[partners], wrong])
-    associated = association(classified, prompts) > 0
+    associated = association(run.classified, prompts) > 0
     logit = mapped["logit"].values[:, mapped["answer"].values[prompts]]
     added = (mapped["activation"].values[:, prompts] * logit).T
     axes = ("answer", "pair")

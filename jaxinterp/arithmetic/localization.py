@@ -93,7 +93,7 @@ def rank_neurons(experiment: Experiment, first_late: int, settings: NeuronSettin
     spec, over = experiment.model.spec, ("layer", "neuron")
     late = list(range(first_late, spec.layers))
     where, exact = ji.at("mlp_post", layer=late, position=-1), settings.method == "exact"
-    best_known = _importance(experiment.effects(where, over, exact=exact))
+    best_known = importance(experiment.effects(where, over, exact=exact))
     result = xr.Dataset({"effect" if exact else "estimate": (over, best_known)}, {"layer": late})
     if not exact:
         patched = _patch_candidates(experiment, late, best_known, settings)
@@ -122,7 +122,7 @@ def _patch_candidates(
     for row, layer in enumerate(late if largest else []):
         where = ji.at("mlp_post", layer=layer, position=-1)
         effects = experiment.effects(where, ("neuron",), exact=False, largest=largest)
-        patched[row] = _importance(effects.where(effects["exact"]))
+        patched[row] = importance(effects.where(effects["exact"]))
     # The search goes by the mean alone, so it may pass over a neuron that matters to few prompts.
     mask = np.zeros((spec.layers, spec.neurons), bool)
     candidates = np.argsort(-estimates, axis=1, kind="stable")[:, : settings.candidates]
@@ -133,11 +133,12 @@ def _patch_candidates(
         where &= ji.at("mlp_post", mask=ji.named(mask, *over))
         # The sweep leaves out a layer in which the search has patched every candidate.
         effects = experiment.effects(where, over, exact=True).reindex(layer=late)
-        patched[mask[late]] = _importance(effects)[mask[late]]
+        patched[mask[late]] = importance(effects)[mask[late]]
     return patched
 
 
-def _importance(effects: xr.DataArray) -> np.ndarray:
+def importance(effects: xr.DataArray) -> np.ndarray:
+    """Give the mean plus the standard deviation over the prompts, by which neurons are ranked."""
     values = effects.values.astype(np.float64)
     return values.mean(-1) + values.std(-1)
 
@@ -182,13 +183,18 @@ def thin_circuit(
     )
     result["random_faithfulness"] = "neurons", scores["faithfulness"].values[len(kept) :]
     result["random_circuit"] = ("neurons", "prompt"), scores["circuit"].values[len(kept) :]
-    everywhere, last = result["circuit"]
-    result["correct"] = correct(
-        {
-            "top": everywhere.sel(neurons=top),
-            "last_position": last.sel(neurons=top),
-            "none": everywhere.sel(neurons=0),
-            "random": result["random_circuit"].sel(neurons=top),
-        }
-    )
+    headlines = headline_circuits(result, top)
+    result["correct"] = correct({kept: terms["circuit"] for kept, terms in headlines.items()})
     return result
+
+
+def headline_circuits(thinned: xr.Dataset, top: int) -> dict[str, xr.Dataset]:
+    """Pick the terms of faithfulness of the four circuits that the summary reports."""
+    of_top = thinned.isel(scope=0).sel(neurons=top)
+    random = {name: of_top[f"random_{name}"] for name in ("faithfulness", "circuit")}
+    return {
+        "top": of_top,
+        "last_position": thinned.isel(scope=1).sel(neurons=top),
+        "none": thinned.isel(scope=0).sel(neurons=0),
+        "random": of_top.assign(random),
+    }

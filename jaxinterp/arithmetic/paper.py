@@ -5,7 +5,6 @@ The figures are those of its Tables 2 and 3 and its Appendices G and I. Lists ar
 
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import NamedTuple
 
 from jaxinterp.arithmetic.claims import Claim
 
@@ -20,27 +19,11 @@ _NO_NUMBER = {
     "neuron_faithfulness": "a sparse subset",
     "knockout": "a larger loss",
 }
-
-
-class _Studied(NamedTuple):
-    name: str
-    figures: Mapping[str, str]  # by claim
-
-
-# By the last part of the model's id or folder, in lower case.
+# By the last part of the model's id or folder, in lower case: its name, accuracy and probe.
 _OTHERS = {
-    "meta-llama-3-70b": _Studied(
-        "Llama3-70B",
-        {"accuracy": "0.97, 0.99, 0.99, 0.73", "probe": "from layer 39 of 80", **_NO_NUMBER},
-    ),
-    "pythia-6.9b": _Studied(
-        "Pythia-6.9B",
-        {"accuracy": "0.30, 0.04, 0.27, 0.75", "probe": "from layer 14 of 32", **_NO_NUMBER},
-    ),
-    "gpt-j-6b": _Studied(
-        "GPT-J",
-        {"accuracy": "0.23, 0.09, 0.46, 0.64", "probe": "from layer 17 of 28", **_NO_NUMBER},
-    ),
+    "meta-llama-3-70b": ("Llama3-70B", "0.97, 0.99, 0.99, 0.73", "from layer 39 of 80"),
+    "pythia-6.9b": ("Pythia-6.9B", "0.30, 0.04, 0.27, 0.75", "from layer 14 of 32"),
+    "gpt-j-6b": ("GPT-J", "0.23, 0.09, 0.46, 0.64", "from layer 17 of 28"),
 }
 # What such a row says is true of every model.
 _NOT_IN_PAPER = ("not claimed", "not tested")
@@ -55,8 +38,9 @@ def column(
         return dict(claims), f"Paper, {_MAIN}"
     if name not in _OTHERS:
         return dict(claims), f"Paper, on another model: {_MAIN}"
-    studied, found = _OTHERS[name], {}
+    title, accuracy, probe = _OTHERS[name]
+    figures, worded = {"accuracy": accuracy, "probe": probe, **_NO_NUMBER}, {}
     for key, claim in claims.items():
         borrowed = claim.paper if claim.paper in _NOT_IN_PAPER else f"{_MAIN} only: {claim.paper}"
-        found[key] = claim._replace(paper=studied.figures.get(key, borrowed))
-    return found, f"Paper, {studied.name}"
+        worded[key] = claim._replace(paper=figures.get(key, borrowed))
+    return worded, f"Paper, {title}"

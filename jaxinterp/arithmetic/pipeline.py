@@ -1,13 +1,16 @@
-"""The order of the stages, and what each one depends on."""
+"""The stages that the others build on, and what each one depends on.
+
+A later stage is a function of a `TaskRun` in the module of its experiment, marked by `@stage`.
+"""
 
 import zlib
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import xarray as xr
 
-from jaxinterp.arithmetic import components, knockout, localization, survey
+from jaxinterp.arithmetic import components, localization, survey
 from jaxinterp.arithmetic.classification import HeuristicScorer, warn_of_unused
 from jaxinterp.arithmetic.experiment import Experiment
 from jaxinterp.arithmetic.grid import PlaceTask, Tokens, make_grid, read_grid
@@ -18,6 +21,8 @@ from jaxinterp.arithmetic.stages import Stages
 from jaxinterp.errors import InputError
 from jaxinterp.model.api import Model
 from jaxinterp.storage.identity import digest, weights_digest
+
+Compute = Callable[["TaskRun", np.random.Generator], xr.Dataset]
 
 
 class Grids(dict[str, Tokens]):
@@ -61,22 +66,25 @@ class OperatorRun:
         ids = np.array([token for row in self.tokens.ids for token in row])
         weights = weights_digest(model.network)
         self.key = digest([weights, ids, settings.seed, settings.prompts, settings.edition])
+        self._finished: dict[str, xr.Dataset] = {}
 
     def rng(self, name: str) -> np.random.Generator:
         """Seed a generator by the stage's name alone, so that a resumed run draws the same."""
         return np.random.default_rng([self.settings.seed, zlib.crc32(name.encode())])
 
-    def stage(
+    def stored(
         self, name: str, inputs: list[object], compute: Callable[[np.random.Generator], xr.Dataset]
     ) -> xr.Dataset:
         """Read or compute a stage. `inputs` holds the settings and stages that `compute` reads."""
-        parts = [item.attrs["key"] if isinstance(item, xr.Dataset) else item for item in inputs]
-        key = digest([self.key, name, *parts])
-        return self.stages.get(name, key, lambda: compute(self.rng(name)))
+        if name not in self._finished:
+            parts = [one.attrs["key"] if isinstance(one, xr.Dataset) else one for one in inputs]
+            key = digest([self.key, name, *parts])
+            self._finished[name] = self.stages.get(name, key, lambda: compute(self.rng(name)))
+        return self._finished[name]
 
     @cached_property
     def screened(self) -> xr.Dataset:
-        return self.stage(
+        return self.stored(
             f"{self.name}/screen",
             [],
             lambda rng: survey.screen(self.model, self.tokens, self.settings.prompts, rng),
@@ -108,7 +116,7 @@ class OperatorRun:
     @cached_property
     def mapped(self) -> xr.Dataset:
         rows = np.arange(len(self.tokens.grid))
-        return self.stage(
+        return self.stored(
             f"{self.name}/maps",
             [run.ranking for run in self.studied],
             lambda _: survey.map_neurons(self.model, self.tokens, self.table, rows, grade=True),
@@ -127,6 +135,17 @@ class OperatorRun:
         return survey.map_neurons(control, self.tokens, self.table, rows, grade=False)
 
 
+def stage(
+    name: str, inputs: Callable[["TaskRun"], list[object]] = lambda _: []
+) -> Callable[[Compute], Callable[["TaskRun"], xr.Dataset]]:
+    """Turn `compute(run, rng)` into a function of the run alone, whose result is stored.
+
+    `inputs` lists the settings and stages that `compute` reads. Stored stages are known by `name`
+    and by that list, in its order.
+    """
+    return lambda compute: lambda run: run.stored(name, inputs(run), partial(compute, run))
+
+
 def _scorer_inputs(mapped: xr.Dataset) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return mapped["activation"].values, mapped["logit"].values, mapped["answer"].values
 
@@ -139,10 +158,10 @@ class TaskRun:
         self.model, self.settings = parent.model, parent.settings
         self.grid = task.grid[task.rows]  # the problems whose answer has this place
 
-    def stage(
+    def stored(
         self, name: str, inputs: list[object], compute: Callable[[np.random.Generator], xr.Dataset]
     ) -> xr.Dataset:
-        return self.parent.stage(f"{self.parent.name}/{self.task.place}/{name}", inputs, compute)
+        return self.parent.stored(f"{self.parent.name}/{self.task.place}/{name}", inputs, compute)
 
     @cached_property
     def siblings(self) -> dict[str, PlaceTask]:
@@ -151,14 +170,11 @@ class TaskRun:
         return {tokens.grid.operator: PlaceTask(tokens, self.task.place) for tokens in grids}
 
     @cached_property
-    def chosen(self) -> xr.Dataset:
+    @stage("prompts")
+    def chosen(self, rng: np.random.Generator) -> xr.Dataset:
         screened, how = self.parent.screened, self.settings.prompts
-
-        def compute(rng: np.random.Generator) -> xr.Dataset:
-            siblings = list(self.siblings.values())
-            return survey.choose_prompts(self.model, self.task, siblings, screened, how, rng)
-
-        return self.stage("prompts", [], compute)
+        siblings = list(self.siblings.values())
+        return survey.choose_prompts(self.model, self.task, siblings, screened, how, rng)
 
     @property
     def skipped(self) -> str:
@@ -172,22 +188,16 @@ class TaskRun:
         return Experiment(self.model, self.task, self.chosen, reference, self.siblings)
 
     @cached_property
-    def patched(self) -> xr.Dataset:
-        how = self.settings.circuit
-        return self.stage(
-            "patching",
-            [how.mlp_prompts, how.candidates],
-            lambda _: components.patch_components(self.experiment, how),
-        )
+    @stage(
+        "patching", lambda run: [run.settings.circuit.mlp_prompts, run.settings.circuit.candidates]
+    )
+    def patched(self, _: np.random.Generator) -> xr.Dataset:
+        return components.patch_components(self.experiment, self.settings.circuit)
 
     @cached_property
-    def circuit(self) -> xr.Dataset:
-        how = self.settings.circuit
-        return self.stage(
-            "circuit",
-            [self.patched, how],
-            lambda _: components.find_circuit(self.experiment, self.patched, how),
-        )
+    @stage("circuit", lambda run: [run.patched, run.settings.circuit])
+    def circuit(self, _: np.random.Generator) -> xr.Dataset:
+        return components.find_circuit(self.experiment, self.patched, self.settings.circuit)
 
     @property
     def heads(self) -> np.ndarray:
@@ -195,13 +205,9 @@ class TaskRun:
         return self.circuit["ranked"].values[: self.circuit.attrs["size"]]
 
     @cached_property
-    def probed(self) -> xr.Dataset:
-        how = self.settings.probes
-        return self.stage(
-            "probes",
-            [how],
-            lambda rng: localization.probe_result(self.model, self.task, how, rng),
-        )
+    @stage("probes", lambda run: [run.settings.probes])
+    def probed(self, rng: np.random.Generator) -> xr.Dataset:
+        return localization.probe_result(self.model, self.task, self.settings.probes, rng)
 
     @cached_property
     def first_late(self) -> int:
@@ -209,21 +215,14 @@ class TaskRun:
         return int(self.probed.attrs["first_late"]) if given is None else given
 
     @cached_property
-    def ranking(self) -> xr.Dataset:
-        how = self.settings.neurons
-        return self.stage(
-            "neurons",
-            [self.first_late, how],
-            lambda _: localization.rank_neurons(self.experiment, self.first_late, how),
-        )
+    @stage("neurons", lambda run: [run.first_late, run.settings.neurons])
+    def ranking(self, _: np.random.Generator) -> xr.Dataset:
+        return localization.rank_neurons(self.experiment, self.first_late, self.settings.neurons)
 
     @cached_property
-    def thinned(self) -> xr.Dataset:
-        return self.stage(
-            "neuron_circuit",
-            [self.circuit, self.ranking],
-            lambda rng: localization.thin_circuit(self.experiment, self.heads, self.ranking, rng),
-        )
+    @stage("neuron_circuit", lambda run: [run.circuit, run.ranking])
+    def thinned(self, rng: np.random.Generator) -> xr.Dataset:
+        return localization.thin_circuit(self.experiment, self.heads, self.ranking, rng)
 
     @cached_property
     def mapped(self) -> xr.Dataset:
@@ -264,29 +263,26 @@ class TaskRun:
         """Keep whether each neuron of a control matches, in all and by rule and side."""
         return {name: scored["match"].any("heuristic"), f"{name}_by_rule": scored["classified"]}
 
+    @property
+    def _custom(self) -> list[tuple[str, bool, np.ndarray]]:
+        """Describe the user's heuristics for a key. A function counts by what it does."""
+        return [(r.name, r.direct, r.holds(self.grid)) for r in self.rules if r.kind == "custom"]
+
     @cached_property
-    def classified(self) -> xr.Dataset:
+    @stage("heuristics", lambda run: [run.parent.mapped, run.settings.heuristics, run._custom])
+    def classified(self, rng: np.random.Generator) -> xr.Dataset:
         """Find the heuristics that the top neurons match, and where each holds (Figure 6)."""
-        grid, how = self.grid, self.settings.heuristics
-
-        def compute(rng: np.random.Generator) -> xr.Dataset:
-            shuffled = self._control("shuffled", self.score(self.mapped, rng))
-            testable = self.parent.held_out[self.task.rows] | (how.held_out == 0)
-            result = self.label(self.mapped).assign(shuffled).assign(testable=("prompt", testable))
-            where = {name: self.mapped[name].variable for name in ("layer", "index")}
-            return result.assign_coords(where).assign_coords(grid.coords())
-
-        # A function counts by what it does on the grid.
-        custom = [(r.name, r.direct, r.holds(grid)) for r in self.rules if r.kind == "custom"]
-        return self.stage("heuristics", [self.parent.mapped, how, custom], compute)
+        shuffled = self._control("shuffled", self.score(self.mapped, rng))
+        testable = self.parent.held_out[self.task.rows] | (self.settings.heuristics.held_out == 0)
+        result = self.label(self.mapped).assign(shuffled).assign(testable=("prompt", testable))
+        where = {name: self.mapped[name].variable for name in ("layer", "index")}
+        return result.assign_coords(where).assign_coords(self.grid.coords())
 
     @cached_property
-    def untrained(self) -> xr.Dataset:
-        def compute(_: np.random.Generator) -> xr.Dataset:
-            scored = self.score(survey.for_task(self.parent.untrained, self.task))
-            return xr.Dataset(self._control("classified", scored))
-
-        return self.stage("untrained", [self.classified], compute)
+    @stage("untrained", lambda run: [run.classified])
+    def untrained(self, _: np.random.Generator) -> xr.Dataset:
+        scored = self.score(survey.for_task(self.parent.untrained, self.task))
+        return xr.Dataset(self._control("classified", scored))
 
     @property
     def matched(self) -> dict[str, xr.DataArray]:
@@ -296,28 +292,3 @@ class TaskRun:
             "shuffled": self.classified["shuffled_by_rule"],
             "untrained": self.untrained["classified_by_rule"],
         }
-
-    @cached_property
-    def by_heuristic(self) -> xr.Dataset:
-        return self._knockout("heuristic_knockout", knockout.by_heuristic)
-
-    @cached_property
-    def by_prompt(self) -> xr.Dataset:
-        return self._knockout("prompt_knockout", knockout.by_prompt)
-
-    def _knockout(self, name: str, run: Callable[..., xr.Dataset]) -> xr.Dataset:
-        how = self.settings.knockout
-        return self.stage(
-            name,
-            [self.classified, how],
-            lambda rng: run(self.model, self.task, self.mapped, self.classified, how, rng),
-        )
-
-    @cached_property
-    def failures(self) -> xr.Dataset:
-        pairs = self.settings.knockout.pairs
-        return self.stage(
-            "failures",
-            [self.classified, pairs],
-            lambda rng: knockout.failures(self.task, self.mapped, self.classified, pairs, rng),
-        )

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxinterp.arithmetic import figures, paper
+from jaxinterp.arithmetic import figures, knockout, paper
 from jaxinterp.arithmetic.claims import OVERLAP, Claim
 from jaxinterp.arithmetic.classification import RULES, SIDES
 from jaxinterp.arithmetic.grid import WHOLE
@@ -13,7 +13,7 @@ from jaxinterp.arithmetic.pipeline import TaskRun
 from jaxinterp.arithmetic.settings import OPERATORS
 from jaxinterp.arithmetic.summary import shown_claims
 from jaxinterp.model.layers import attention_layers, is_hybrid
-from jaxinterp.report import Picture, Section, Table, VerdictCell
+from jaxinterp.report import Parts, Picture, Table, VerdictCell
 
 TOY = " The embedded model is a toy trained on these very problems, unlike the paper's models."
 RULE = (
@@ -69,13 +69,13 @@ def verdict_table(claims: Mapping[str, Claim], columns: Mapping[str, Json], head
     return Table(["Claim", heading, *columns], rows)
 
 
-def settings_section(summary: Json) -> Section:
+def settings_table(summary: Json) -> Table:
     rows = []
     for name, value in summary["settings"].items():
         pairs = value.items() if isinstance(value, dict) else [("", value)]
         text = ", ".join(f"{key} = " * bool(key) + json.dumps(item) for key, item in pairs)
         rows.append([name, text])
-    return Section("Settings", [Table(["key", "value"], rows)])
+    return Table(["key", "value"], rows)
 
 
 def _annotated(entry: Json) -> Json:
@@ -96,46 +96,39 @@ def _annotated(entry: Json) -> Json:
     }
 
 
-def verdicts(summary: Json) -> Section:
+def verdicts(summary: Json) -> Parts:
     operators = {OPERATORS[sign]: entry for sign, entry in summary["operators"].items()}
-    parts: list[str | Table | Picture] = []
     settings, places = summary["settings"], {}
     shown = shown_claims(settings)
     claims, heading = paper.column(shown, summary["model"], settings["revision"])
     for name, entry in operators.items():
-        parts += [f"Skipped {name}. {entry['skipped']}"] if entry["skipped"] else []
+        if entry["skipped"]:
+            yield f"Skipped {name}. {entry['skipped']}"
         for place, of_place in entry["places"].items():
             if of_place["skipped"]:
-                parts.append(f"Skipped the {place} of {name}. {of_place['skipped']}")
+                yield f"Skipped the {place} of {name}. {of_place['skipped']}"
             elif place != WHOLE:
                 places[f"{name}, {place}"] = _annotated(of_place)
     columns = {name: _annotated(entry) for name, entry in operators.items()}
-    key = (
+    yield verdict_table(claims, columns, heading)
+    yield (
         f"{RULE} The paper's lists are for + - * /. A verdict on replacement is for all late "
         "layers at once, which tests only their direct path to the logits. Its last line names the "
         "layers in which the claim holds when only that layer is replaced."
     )
-    parts += [verdict_table(claims, columns, heading), key]
     if places:
-        parts.append("This model writes numbers digit by digit. Above is the mean of these places:")
+        yield "This model writes numbers digit by digit. Above is the mean of these places:"
         del claims["accuracy"]
-        parts.append(verdict_table(claims, places, heading))
-    return Section("Verdicts", parts)
+        yield verdict_table(claims, places, heading)
 
 
-def accuracy(summary: Json) -> Section:
+def accuracy(summary: Json) -> Parts:
+    yield "Table 3. An operator is graded on its whole grid, or on a random sample if skipped."
     rows = [
-        [
-            OPERATORS[sign],
-            number(one["accuracy"]),
-            number(one["commonest"]),
-            f"{one['graded']:,}",
-        ]
+        [OPERATORS[sign], number(one["accuracy"]), number(one["commonest"]), f"{one['graded']:,}"]
         for sign, one in summary["operators"].items()
     ]
-    header = ["operator", "accuracy", "always the commonest result", "prompts graded"]
-    text = "Table 3. An operator is graded on its whole grid, or on a random sample if skipped."
-    return Section("Accuracy", [text, Table(header, rows)])
+    yield Table(["operator", "accuracy", "always the commonest result", "prompts graded"], rows)
 
 
 def place_entry(summary: Json, run: TaskRun) -> Json:
@@ -143,22 +136,14 @@ def place_entry(summary: Json, run: TaskRun) -> Json:
     return summary["operators"][run.task.grid.operator]["places"][run.task.place]
 
 
-def circuit(summary: Json, runs: Sequence[TaskRun]) -> Section:
-    rows, how = [], runs[0].settings.circuit
-    for run in runs:
-        entry = place_entry(summary, run)
-        heads = [f"{layer}.{head}" for layer, head in entry["heads"]]
-        listed = " ".join(heads[:24] + (["..."] if len(heads) > 24 else []))
-        size = f"{len(heads)} of {run.circuit.sizes['rank']} ({entry['head_share']:.0%})"
-        scores = (number(entry[key]) for key in ("faithfulness", "circuit_accuracy"))
-        rows.append([run.task.name, size, *scores, listed])
+def circuit(summary: Json, runs: Sequence[TaskRun]) -> Parts:
     lead = (
         "Each part is patched from a prompt with another result. The indirect effect averages how "
         "far the other result's probability rises and the right one's falls, as ratios. "
         "One prompt can swamp a mean of ratios, so parts are ranked and drawn by their score: "
         "the mean of sign(effect) x ln(1 + |effect|). The arrays hold the plain mean too."
     )
-    top_heads, spec = "the top heads", runs[0].model.spec
+    top_heads, spec, how = "the top heads", runs[0].model.spec, runs[0].settings.circuit
     if is_hybrid(spec):
         top_heads += " of the attention layers"
         lead += (
@@ -166,44 +151,36 @@ def circuit(summary: Json, runs: Sequence[TaskRun]) -> Section:
             "others are delta layers, whose value heads are patched and ranked too, but have no "
             "pattern to draw. A head that its layer lacks is grey."
         )
-    earlier = "heads at all earlier tokens of the problem, patched exactly"
+    yield lead
+    caption = "Figure 2: heads at the last position, patched exactly."
+    yield Picture("figure-2-heads", figures.scores(runs, "head_score", "last"), caption)
+    caption = "Figure 2: heads at all earlier tokens of the problem, patched exactly."
     if how.candidates < runs[0].circuit.sizes["rank"]:
-        earlier += f". Attribution chose these {how.candidates}, and the others are grey"
-    return Section(
-        "Circuit",
-        [
-            lead,
-            Picture(
-                "figure-2-heads",
-                figures.scores(runs, lambda patched: patched["head_score"].sel(role="last")),
-                "Figure 2: heads at the last position, patched exactly.",
-            ),
-            Picture(
-                "figure-2-heads-earlier",
-                figures.scores(runs, lambda patched: patched["earlier_score"]),
-                f"Figure 2: {earlier}.",
-            ),
-            Picture(
-                "figure-2-mlps",
-                figures.scores(runs, lambda patched: patched["mlp_score"]),
-                "Figure 2: MLP outputs at the tokens of each role, patched exactly.",
-            ),
-            Picture(
-                "figure-2-attention",
-                figures.attention(runs),
-                f"Figure 2: where {top_heads} look from the last position, averaged over the "
-                "discovery prompts. The tokens are those of the first prompt.",
-            ),
-            Picture(
-                "figure-11",
-                figures.head_counts(runs),
-                "Figure 11: faithfulness on the evaluation prompts with all MLPs and the top "
-                "heads. A dot marks the circuit. Heads were added to it until it reached "
-                f"{how.target} on the discovery prompts, so the finding is how many that took.",
-            ),
-            Table(["task", "heads", "faithfulness", "accuracy", "layer.head, best first"], rows),
-        ],
+        caption += f" Attribution chose these {how.candidates}, and the others are grey."
+    yield Picture("figure-2-heads-earlier", figures.scores(runs, "earlier_score"), caption)
+    caption = "Figure 2: MLP outputs at the tokens of each role, patched exactly."
+    yield Picture("figure-2-mlps", figures.scores(runs, "mlp_score"), caption)
+    caption = (
+        f"Figure 2: where {top_heads} look from the last position, averaged over the discovery "
+        "prompts. The tokens are those of the first prompt."
     )
+    yield Picture("figure-2-attention", figures.attention(runs), caption)
+    caption = (
+        "Figure 11: faithfulness on the evaluation prompts with all MLPs and the top heads. A dot "
+        f"marks the circuit. Heads were added to it until it reached {how.target} on the discovery "
+        "prompts, so the finding is how many that took."
+    )
+    yield Picture("figure-11", figures.head_counts(runs), caption)
+
+    rows = []
+    for run in runs:
+        entry = place_entry(summary, run)
+        heads = [f"{layer}.{head}" for layer, head in entry["heads"]]
+        listed = " ".join(heads[:24] + (["..."] if len(heads) > 24 else []))
+        size = f"{len(heads)} of {run.circuit.sizes['rank']} ({entry['head_share']:.0%})"
+        scores = (number(entry[key]) for key in ("faithfulness", "circuit_accuracy"))
+        rows.append([run.task.name, size, *scores, listed])
+    yield Table(["task", "heads", "faithfulness", "accuracy", "layer.head, best first"], rows)
 
 
 def _late_layers(runs: Sequence[TaskRun]) -> str:
@@ -217,7 +194,16 @@ def _late_layers(runs: Sequence[TaskRun]) -> str:
     )
 
 
-def neurons(summary: Json, runs: Sequence[TaskRun]) -> Section:
+def neurons(summary: Json, runs: Sequence[TaskRun]) -> Parts:
+    caption = f"Figure 3: linear probes for the answer on each layer's output. {_late_layers(runs)}"
+    yield Picture("figure-3", figures.probes(runs), caption)
+    caption = (
+        "Figure 4: the late neurons' effects, and the circuit's faithfulness when only the top "
+        "ones escape mean ablation. The verdict uses the middle panel, as the paper does."
+    )
+    yield Picture("figure-4", figures.neuron_counts(runs), caption)
+
+    yield "Faithfulness, and accuracy in brackets, by the late neurons that are kept:"
     spec, rows = runs[0].model.spec, []
     kept = {
         "": "top neurons",
@@ -236,37 +222,23 @@ def neurons(summary: Json, runs: Sequence[TaskRun]) -> Section:
         ]
         rows.append([run.task.name, late, top, *cells, number(entry["attribution_agreement"])])
     header = ["task", "late layers", "top neurons a layer", *kept.values()]
-    parts: list[str | Table | Picture] = [
-        Picture(
-            "figure-3",
-            figures.probes(runs),
-            f"Figure 3: linear probes for the answer on each layer's output. {_late_layers(runs)}",
-        ),
-        Picture(
-            "figure-4",
-            figures.neuron_counts(runs),
-            "Figure 4: the late neurons' effects, and the circuit's faithfulness when only the "
-            "top ones escape mean ablation. The verdict uses the middle panel, as the paper does.",
-        ),
-        "Faithfulness, and accuracy in brackets, by the late neurons that are kept:",
-        Table([*header, "attribution against exact (Spearman)"], rows),
-    ]
+    yield Table([*header, "attribution against exact (Spearman)"], rows)
+
     if len(runs) > 1:
         caption = "Figure 15: overlap of the top neurons, in the layers that are late for both."
-        parts.append(Picture("figure-15", figures.overlaps(runs), caption))
+        yield Picture("figure-15", figures.overlaps(runs), caption)
     if summary["mean_overlap"] is not None:
-        parts.append(
+        yield (
             f"The mean over all pairs of operators is {number(summary['mean_overlap'])}. The paper "
             "gives 0.54 over the six pairs of Llama3-8B, and offers it to show that operators "
             "differ: nearly half of a pair's top neurons belong to only one of the two."
         )
     if summary["overlap"]:
         both = {"addition and subtraction": {"overlap": summary["overlap"]}}
-        parts.append(verdict_table({"overlap": OVERLAP}, both, "Paper"))
-    return Section("Layers and neurons", parts)
+        yield verdict_table({"overlap": OVERLAP}, both, "Paper")
 
 
-def _rates(runs: Sequence[TaskRun]) -> list[str | Table]:
+def _rates(runs: Sequence[TaskRun]) -> Parts:
     """Tabulate the share classified, by each of the two rules that the authors give."""
 
     def cell(run: TaskRun, rule: str, sides: list[str]) -> str:
@@ -279,93 +251,79 @@ def _rates(runs: Sequence[TaskRun]) -> list[str | Table]:
         for run in runs
         for rule in RULES
     ]
-    text = (
+    yield (
         "The paper's text and its code score a match differently. This study labels by the "
         f"{runs[0].settings.heuristics.rule}. Below is the share that matches a rule by each, and "
         "in brackets that for shuffled activations and for an untrained model."
     )
-    return [text, Table(["task", "scored as in the", *columns], rows)]
+    yield Table(["task", "scored as in the", *columns], rows)
 
 
-def heuristics(summary: Json, runs: Sequence[TaskRun]) -> Section:
-    n, rows = runs[0].settings.knockout.headline, []
-    for run in (run for run in runs if run.by_prompt):
-        means = run.by_prompt.sel(n=n).mean("prompt")
+def heuristics(summary: Json, runs: Sequence[TaskRun]) -> Parts:
+    how, held_out = runs[0].settings.knockout, runs[0].settings.heuristics.held_out
+    yield (
+        f"Neurons are classified on a random {1 - held_out:.0%} of the grid, and knocked out on "
+        f"correctly answered prompts of {'the rest' if held_out else 'the same grid'}."
+    )
+    caption = (
+        "Figure 6: the share of top neurons that match a heuristic, beside two controls. Any "
+        "network that reads the operands can match rules on them, so the two kinds of rule are "
+        "judged apart."
+    )
+    entries = [place_entry(summary, run) for run in runs]
+    yield Picture("figure-6", figures.classification(runs, entries), caption)
+    yield from _rates(runs)
+    caption = (
+        "Figure 7: accuracy with all neurons of one heuristic zeroed at every position, a dot for "
+        f"each. The heuristics are those with at least {how.min_neurons} neurons, or if too few "
+        "have, those with the most. The titles give the counts. Below the line, the loss falls on "
+        "the prompts that satisfy the heuristic."
+    )
+    yield Picture("figure-7", figures.by_task(runs, figures.heuristic_knockout, 3.4), caption)
+    caption = (
+        "Figure 8: accuracy with each prompt's best-scoring associated neurons zeroed at the last "
+        "position, or as many random unassociated top neurons, or as many others matched in "
+        "strength: |activation| times the norm of the output vector. Those come from the whole "
+        "layer, so some may follow a heuristic that was not looked for."
+    )
+    yield Picture("figure-8", figures.by_task(runs, figures.prompt_knockout, 3.2), caption)
+
+    rows = []
+    for run in filter(knockout.by_prompt, runs):
+        means = knockout.by_prompt(run).sel(n=how.headline).mean("prompt")
         cells = zip(means["correct"].values, means["strength"].values, strict=True)
         zeroed = number(float(means["zeroed_per_layer"]))
         rows.append([run.task.name, zeroed, *(f"{number(a)} ({b:.3g})" for a, b in cells)])
-    header = ["task", f"zeroed a layer, of at most {n}", "associated: accuracy (strength)"]
-    held_out = runs[0].settings.heuristics.held_out
-    return Section(
-        "Heuristics",
-        [
-            f"Neurons are classified on a random {1 - held_out:.0%} of the grid, and knocked out "
-            f"on correctly answered prompts of {'the rest' if held_out else 'the same grid'}.",
-            Picture(
-                "figure-6",
-                figures.classification(runs),
-                "Figure 6: the share of top neurons that match a heuristic, beside two controls. "
-                "Any network that reads the operands can match rules on them, so the two kinds of "
-                "rule are judged apart.",
-            ),
-            *_rates(runs),
-            Picture(
-                "figure-7",
-                figures.heuristic_knockout(runs),
-                "Figure 7: accuracy with all neurons of one heuristic zeroed at every position, a "
-                "dot for each. The heuristics are those with at least "
-                f"{runs[0].settings.knockout.min_neurons} neurons, or if too few have, those with "
-                "the most. The titles give the counts. "
-                "Below the line, the loss falls on the prompts that satisfy the heuristic.",
-            ),
-            Picture(
-                "figure-8",
-                figures.prompt_knockout(runs),
-                "Figure 8: accuracy with each prompt's best-scoring associated neurons zeroed at "
-                "the last position, or as many random unassociated top neurons, or as many others "
-                "matched in strength: |activation| times the norm of the output vector. Those come "
-                "from the whole layer, so some may follow a heuristic that was not looked for.",
-            ),
-            Table([*header, "random", "matched"], rows),
-        ],
-    )
+    header = ["task", f"zeroed a layer, of at most {how.headline}"]
+    yield Table([*header, "associated: accuracy (strength)", "random", "matched"], rows)
 
 
-def failures(summary: Json, runs: Sequence[TaskRun]) -> Section:
-    rows = [
-        [
-            run.task.name,
-            name.replace("_", " "),
-            str(run.failures.sizes["pair"]),
-            *map(number, run.failures[name].mean("pair").values.tolist()),
-            number(test["effect_size"]),
-            f"{test['p']:.2g}",
-        ]
-        for run in runs
-        for name, test in place_entry(summary, run)["failure_tests"].items()
-    ]
-    header = ["task", "measure", "pairs", "right", "wrong", "Cohen's d", "permutation p"]
-    if not rows:
-        return Section("Wrong answers", ["There are too few wrong answers for Figure 9."])
-    solved = ", ".join(run.task.name for run in runs if not run.failures)
+def failures(summary: Json, runs: Sequence[TaskRun]) -> Parts:
+    compared = [run for run in runs if knockout.failures(run)]
+    if not compared:
+        yield "There are too few wrong answers for Figure 9."
+        return
+    solved = ", ".join(run.task.name for run in runs if run not in compared)
     left_out = f" There are too few wrong answers for {solved}." if solved else ""
-    contributions = {"contribution": "associated", "unassociated_contribution": "unassociated"}
-    return Section(
-        "Wrong answers",
-        [
-            f"Each wrong answer is paired with a right one of the nearest result.{left_out}",
-            Picture(
-                "figure-9-neurons",
-                figures.failures(runs, {"neurons": ""}, "associated neurons"),
-                "Figure 9: top neurons with a heuristic that holds on the prompt. A triangle is "
-                "the mean.",
-            ),
-            Picture(
-                "figure-9-contribution",
-                figures.failures(runs, contributions, "summed activation x logit"),
-                "Figure 9: what the top neurons add to the right answer's logit. The claim needs "
-                "a wider gap for the associated ones than for the others.",
-            ),
-            Table(header, rows),
-        ],
+    yield f"Each wrong answer is paired with a right one of the nearest result.{left_out}"
+    figure = figures.failures(compared, {"neurons": ""}, "associated neurons")
+    caption = (
+        "Figure 9: top neurons with a heuristic that holds on the prompt. A triangle is the mean."
     )
+    yield Picture("figure-9-neurons", figure, caption)
+    contributions = {"contribution": "associated", "unassociated_contribution": "unassociated"}
+    figure = figures.failures(compared, contributions, "summed activation x logit")
+    caption = (
+        "Figure 9: what the top neurons add to the right answer's logit. The claim needs a wider "
+        "gap for the associated ones than for the others."
+    )
+    yield Picture("figure-9-contribution", figure, caption)
+
+    rows = []
+    for run in compared:
+        for name, test in place_entry(summary, run)["failure_tests"].items():
+            values = knockout.failures(run)[name]
+            cells = [*map(number, values.mean("pair").values.tolist()), number(test["effect_size"])]
+            measure, pairs = name.replace("_", " "), str(values.sizes["pair"])
+            rows.append([run.task.name, measure, pairs, *cells, f"{test['p']:.2g}"])
+    yield Table(["task", "measure", "pairs", "right", "wrong", "Cohen's d", "permutation p"], rows)

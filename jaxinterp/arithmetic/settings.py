@@ -30,18 +30,16 @@ FromOne = Annotated[int, Field(ge=1)]
 FromTwo = Annotated[int, Field(ge=2)]
 Share = Annotated[float, Field(gt=0, le=1)]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
+Modulus = Annotated[int, Field(ge=2, le=MAX_OPERAND)]
 
 
-def _headline_among(headline: int, values: tuple[int, ...], prefix: str, name: str) -> None:
-    if headline not in values:
-        raise InputError(
-            f"{prefix}headline is {headline}. Give one of {prefix}{name}, {list(values)}."
-        )
-
-
-def distinct(values: tuple[object, ...], key: str) -> None:
+def distinct(values: tuple[object, ...], key: str, headline: int | None = None) -> None:
+    """Refuse a list that is empty, repeats an entry, or lacks its table's `headline`."""
     if not values or len(set(values)) < len(values):
         raise InputError(f"{key} is {list(values)}. Give at least one entry, and each only once.")
+    if headline is not None and headline not in values:
+        table = key.partition(".")[0]
+        raise InputError(f"{table}.headline is {headline}. Give one of {key}, {list(values)}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,19 +192,7 @@ class HeuristicSettings:
     """The widths of the range heuristics."""
     division_widths: tuple[FromOne, ...] = (2, 10, 100)
     """The widths of the range heuristics for division."""
-    moduli: tuple[Annotated[int, Field(ge=2, le=MAX_OPERAND)], ...] = (
-        2,
-        3,
-        4,
-        5,
-        6,
-        7,
-        8,
-        9,
-        11,
-        13,
-        15,
-    )
+    moduli: tuple[Modulus, ...] = (2, 3, 4, 5, 6, 7, 8, 9, 11, 13, 15)
     """The moduli of the modulo heuristics. Each gives a heuristic for every remainder."""
     custom: dict[str, str] = field(default_factory=dict)
     """Your own heuristics, by name, as in `carry = "op1 % 10 + op2 % 10 >= 10"`.
@@ -250,8 +236,7 @@ class KnockoutSettings:
     """
 
     def __post_init__(self) -> None:
-        distinct(self.counts, "knockout.counts")
-        _headline_among(self.headline, self.counts, "knockout.", "counts")
+        distinct(self.counts, "knockout.counts", self.headline)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -278,8 +263,7 @@ class AccountSettings:
     """
 
     def __post_init__(self) -> None:
-        distinct(self.terms, "accounts.terms")
-        _headline_among(self.headline, self.terms, "accounts.", "terms")
+        distinct(self.terms, "accounts.terms", self.headline)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,10 +13,11 @@ import xarray as xr
 import zarr
 
 from jaxinterp.arithmetic import first_release
+from jaxinterp.arithmetic.estimates import jsonable
 from jaxinterp.arithmetic.heuristics import Heuristic
 from jaxinterp.arithmetic.settings import StudySettings
 from jaxinterp.errors import InputError
-from jaxinterp.files.output import replacing_folder
+from jaxinterp.files.output import replacing_folder, write_atomic
 from jaxinterp.storage.covered import covered
 from jaxinterp.storage.folders import JsonFolder
 from jaxinterp.storage.identity import digest
@@ -76,6 +77,16 @@ def describe(settings: StudySettings, custom: Sequence[Heuristic]) -> dict[str, 
     return json.loads(json.dumps(by_key))
 
 
+def as_summary(settings: StudySettings, results: dict[str, Any]) -> dict[str, Any]:
+    """Put a study's or a series' results between the keys that every summary has."""
+    opening = {"format_version": FORMAT_VERSION, "model": settings.model}
+    return jsonable(opening | results | {"settings": dataclasses.asdict(settings)})
+
+
+def write_summary(out: Path, summary: dict[str, Any]) -> None:
+    write_atomic(out / "summary.json", json.dumps(summary, indent=2) + "\n")
+
+
 class Stages:
     """A folder of stages. Each carries a key: a hash of all that its values depend on."""
 
@@ -83,7 +94,6 @@ class Stages:
         self.folder, self.progress = folder, progress
         self.seconds: dict[str, float] = {}  # what each stage took when it was computed
         self.start = time.perf_counter()
-        self._in_memory: dict[tuple[str, str], xr.Dataset] = {}
 
     def log(self, text: str) -> None:
         if self.progress:
@@ -91,13 +101,7 @@ class Stages:
             print(f"[{minutes:2}:{seconds:02}] {text}", file=sys.stderr, flush=True)
 
     def get(self, name: str, key: str, compute: Callable[[], xr.Dataset]) -> xr.Dataset:
-        if (name, key) not in self._in_memory:
-            self._in_memory[name, key] = self._read_or_compute(name, key, compute)
-        return self._in_memory[name, key]
-
-    def _read_or_compute(
-        self, name: str, key: str, compute: Callable[[], xr.Dataset]
-    ) -> xr.Dataset:
+        """Read the stage if it is stored under this key, or else compute and store it."""
         path = None if self.folder is None else self.folder / f"{name}.zarr"
         result = None if path is None else _read(path, key)
         if result is None:
@@ -123,11 +127,8 @@ def _read(path: Path, key: str) -> xr.Dataset | None:
     except (OSError, ValueError, KeyError, RuntimeError):
         return None  # damaged, so it is computed again
     # Zarr reads a lost chunk as its fill value, without a word.
-    return (
-        arrays
-        if arrays is not None and arrays.attrs.pop("chunk_bytes", None) == _size(path)
-        else None
-    )
+    is_whole = arrays is not None and arrays.attrs.pop("chunk_bytes", None) == _size(path)
+    return arrays if is_whole else None
 
 
 def _size(path: Path) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,22 +17,21 @@ from jaxinterp.arithmetic import gallery, paper, reporting
 from jaxinterp.arithmetic.accounts import overview
 from jaxinterp.arithmetic.accounts import report as accounts
 from jaxinterp.arithmetic.appendix import report as appendix
-from jaxinterp.arithmetic.estimates import jsonable
 from jaxinterp.arithmetic.grid import Grid, find_problem, make_grid
 from jaxinterp.arithmetic.heuristics import Heuristic, catalogue
 from jaxinterp.arithmetic.layers import check_layers
 from jaxinterp.arithmetic.phases import report as phases
 from jaxinterp.arithmetic.pipeline import Grids, OperatorRun
 from jaxinterp.arithmetic.settings import StudySettings
-from jaxinterp.arithmetic.stages import FORMAT_VERSION, Stages, StudyFolder, describe
+from jaxinterp.arithmetic.stages import Stages, StudyFolder, as_summary, describe, write_summary
 from jaxinterp.arithmetic.summary import overlaps, summarize
 from jaxinterp.files.config import read_config
-from jaxinterp.files.output import prepare_folder, write_atomic
+from jaxinterp.files.output import prepare_folder
 from jaxinterp.files.owned import FIGURES, REPORT, check_outputs
 from jaxinterp.loading import networks
 from jaxinterp.loading.networks import check_dtype
 from jaxinterp.model.api import Model
-from jaxinterp.report import Section, write_report
+from jaxinterp.report import Part, Section, write_report
 from jaxinterp.storage.identity import weights_identity
 
 
@@ -198,7 +196,21 @@ def run_study(
     }
     weights = weights_identity(model.network)
     with StudyFolder(out, {**weights, **identity}, None):
-        return _study(runs, settings, weights["weights"], problem, stages, out)
+        results = {
+            "weights": weights["weights"],
+            "operators": {operator: summarize(run) for operator, run in runs.items()},
+            **overlaps([task for run in runs.values() if not run.skipped for task in run.studied]),
+        }
+        summary = as_summary(settings, results) | {"seconds": dict(stages.seconds)}
+        write_summary(out, summary)
+
+        name, start = str(settings.model), time.perf_counter()
+        lead = f"The analysis of {paper.CITATION}, with controls that the paper lacks."
+        lead += reporting.TOY if name.partition("@")[0] == "embedded" else ""
+        title = " ".join(filter(None, ["Arithmetic heuristics in", name, settings.revision]))
+        write_report(out, title, lead, _sections(summary, runs, problem))
+        stages.log(f"report: {time.perf_counter() - start:.1f} s")
+        return summary
 
 
 def study_settings(
@@ -217,39 +229,6 @@ def study_settings(
     if settings.model is None:
         raise ji.InputError("No model is named. Pass one, or set `model` in the config.")
     return settings
-
-
-def _study(
-    runs: Mapping[str, OperatorRun],
-    settings: StudySettings,
-    weights: str,
-    problem: tuple[str, int] | None,
-    stages: Stages,
-    out: Path,
-) -> dict[str, Any]:
-    """Compute what is missing, and write the summary and the report."""
-    operators = {operator: summarize(run) for operator, run in runs.items()}
-    summary = jsonable(
-        {
-            "format_version": FORMAT_VERSION,
-            "model": settings.model,
-            "weights": weights,
-            "operators": operators,
-            **overlaps([p for run in runs.values() if not run.skipped for p in run.studied]),
-            "settings": dataclasses.asdict(settings),
-            "seconds": stages.seconds,
-        }
-    )
-    write_atomic(out / "summary.json", json.dumps(summary, indent=2) + "\n")
-
-    name = str(settings.model)
-    start = time.perf_counter()
-    lead = f"The analysis of {paper.CITATION}, with controls that the paper lacks."
-    lead += reporting.TOY if name.partition("@")[0] == "embedded" else ""
-    title = " ".join(filter(None, ["Arithmetic heuristics in", name, settings.revision]))
-    write_report(out, title, lead, _sections(summary, runs, problem))
-    stages.log(f"report: {time.perf_counter() - start:.1f} s")
-    return summary
 
 
 def with_dtype(overrides: Mapping[str, Any] | None, dtype: DTypeLike | None) -> dict[str, Any]:
@@ -285,21 +264,26 @@ def _sections(
 ) -> list[Section]:
     studied = {operator: run.studied for operator, run in runs.items() if not run.skipped}
     tasks = [task for places in studied.values() for task in places]
-    sections = [overview.section(summary), reporting.verdicts(summary), reporting.accuracy(summary)]
+    outline: dict[str, Iterable[Part]] = {
+        "Which account suffices, and which is needed?": overview.section(summary),
+        "Verdicts": reporting.verdicts(summary),
+        "Accuracy": reporting.accuracy(summary),
+    }
     if tasks:
         # Unless one is named, the first evaluation prompt: nobody chose it for its looks.
         first = tasks[0].experiment.rows(discovery=False)
         operator, row = problem or (tasks[0].task.grid.operator, int(first[0]))
-        sections += [
-            accounts.section(summary, tasks),
-            phases.section(summary, tasks),
-            reporting.circuit(summary, tasks),
-            reporting.neurons(summary, tasks),
-            gallery.gallery(tasks),
-            reporting.heuristics(summary, tasks),
-            reporting.failures(summary, tasks),
-            gallery.explain(studied.get(operator, []), row),
-            appendix.first_mlp_section(tasks),
-            appendix.attention_section(tasks),
-        ]
-    return [*sections, reporting.settings_section(summary)]
+        outline |= {
+            "Heuristics or an algorithm?": accounts.section(summary, tasks),
+            "Phases": phases.section(summary, tasks),
+            "Circuit": reporting.circuit(summary, tasks),
+            "Layers and neurons": reporting.neurons(summary, tasks),
+            "Gallery": gallery.gallery(tasks),
+            "Heuristics": reporting.heuristics(summary, tasks),
+            "Wrong answers": reporting.failures(summary, tasks),
+            "One prompt": gallery.explain(studied.get(operator, []), row),
+            "The first MLP": appendix.first_mlp_section(tasks),
+            "What the heads copy": appendix.attention_section(tasks),
+        }
+    outline["Settings"] = [reporting.settings_table(summary)]
+    return [Section(title, list(parts)) for title, parts in outline.items()]

@@ -1,8 +1,8 @@
 """The study's summary: each task's figures and verdicts, and their mean over places."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,19 +16,6 @@ from jaxinterp.arithmetic.localization import top_neurons
 from jaxinterp.arithmetic.phases import stage as phases
 from jaxinterp.arithmetic.pipeline import OperatorRun, TaskRun
 
-_MEASURES = (
-    headlines.measure,
-    accounts.measure,
-    phases.measure,
-    first_mlp.measure,
-    attention.measure,
-)
-_VERDICTS = (headlines.claims, accounts.claims, phases.claims)
-_DETAILS = (headlines.details, by_layer.details, phases.details)
-_HEADLINES = headlines.HEADLINES + accounts.HEADLINES
-
-T = TypeVar("T")
-
 
 def shown_claims(settings: Mapping[str, Any]) -> dict[str, Claim]:
     """Word the claims that are put before the user. `settings` are those of a summary."""
@@ -40,20 +27,19 @@ def shown_claims(settings: Mapping[str, Any]) -> dict[str, Claim]:
     return shown | accounts.CLAIMS | phases.CLAIMS
 
 
-def _merged(parts: Sequence[Callable[..., Mapping[str, T]]], *arguments: object) -> dict[str, T]:
-    return {name: value for part in parts for name, value in part(*arguments).items()}
-
-
 def _measure(run: TaskRun) -> dict[str, Estimate]:
-    return _merged(_MEASURES, run, run.parent.rng(f"{run.task.name}/bootstrap"))
+    rng = run.parent.rng(f"{run.task.name}/bootstrap")
+    parts = (headlines, accounts, phases, first_mlp, attention)
+    return {name: one for part in parts for name, one in part.measure(run, rng).items()}
 
 
 def _entry(figures: dict[str, Estimate]) -> dict[str, Any]:
     """Give the figures with their intervals and verdicts. With none, the headlines are null."""
     values = {name: estimate.value for name, estimate in figures.items()}
-    return estimates.nested(dict.fromkeys(_HEADLINES) | values) | {
+    judges = (headlines, accounts, phases) if figures else ()
+    return estimates.nested(dict.fromkeys(headlines.HEADLINES + accounts.HEADLINES) | values) | {
         "intervals": {name: estimate.interval for name, estimate in figures.items()},
-        "claims": _merged(_VERDICTS, figures) if figures else {},
+        "claims": {name: one for part in judges for name, one in part.claims(figures).items()},
     }
 
 
@@ -73,18 +59,14 @@ def summarize(run: OperatorRun) -> dict[str, Any]:
         for place in run.places:
             of_place: dict[str, Any] = {"skipped": place.skipped or None}
             if not place.skipped:
-                of_place |= _entry(by_place[place.task.place]) | _merged(_DETAILS, place)
+                of_place |= _entry(by_place[place.task.place]) | headlines.details(place)
+                of_place |= by_layer.details(place) | phases.details(place)
             entry["places"][place.task.place] = of_place
     correct = (run.screened if run.skipped else run.mapped)["correct"]
     accuracy = share(run.rng(f"{run.name}/bootstrap"), correct)
     entry["intervals"]["accuracy"] = accuracy.interval
     entry["claims"] = {"accuracy": judge(accuracy, grid.commonest), **entry["claims"]}
-    return {
-        "accuracy": accuracy.value,
-        "commonest": grid.commonest,
-        "graded": len(correct),
-        **entry,
-    }
+    return {"accuracy": accuracy.value, "commonest": grid.commonest, "graded": len(correct)} | entry
 
 
 def overlap(a: TaskRun, b: TaskRun) -> tuple[Estimate, float]:

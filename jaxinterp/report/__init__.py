@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -38,10 +38,14 @@ class Picture:
     caption: str
 
 
+Part = str | Table | Picture  # a string is a paragraph
+Parts = Iterator[Part]
+
+
 @dataclass(frozen=True)
 class Section:
     title: str
-    parts: Sequence[str | Table | Picture]  # a string is a paragraph
+    parts: Sequence[Part]
 
 
 def write_report(out: Path, title: str, lead: str, sections: Sequence[Section]) -> None:

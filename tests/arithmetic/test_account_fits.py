@@ -49,7 +49,7 @@ def test_fits_are_those_of_plain_least_squares():
     fitter = fits.Fitter(dictionary, maps, held_out)
     chosen = rng.random((5, len(holds))) < 0.6
     chosen[0], chosen[1] = False, True
-    by_chosen, by_best = fitter.fit(chosen).at(), fitter.best(3).at()
+    by_chosen, by_best = fitter.fit(chosen), fitter.fit_ranked(fitter.ranked(3))
     each = fits.explained_by_each(dictionary, maps, held_out)
     for neuron, values in enumerate(maps):
         wanted = plain_fit(holds[:-1][chosen[neuron, :-1]], values, held_out)

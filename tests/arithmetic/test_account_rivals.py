@@ -68,8 +68,7 @@ def planted(*codes, idle=()):
     )
     match = scorer.score(maps, None, np.arange(len(GRID)))[0]["match"].values
     holds = np.array([rule.holds(GRID) for rule in rules])
-    labels = rivals.Labels(match, holds)
-    given = rivals.Rivals(maps, reader.layer, GRID, HELD_OUT, labels, holds, period=200)
+    given = rivals.Rivals(maps, reader.layer, GRID, HELD_OUT, match, holds, holds, period=200)
     comparison = replacement.Comparison(given, reader, PROMPTS, given.fits(PROMPTS, [1, 2], 1, rng))
     found, layers = comparison.at_once([1, 2]), comparison.by_layer()
     figures = measures.accuracies(measures.correct_at_once(found, layers), rng)
@@ -127,7 +126,7 @@ def test_verdicts_and_the_reports_table_name_the_layers_that_hold_each_code():
     skipped = {"skipped": "Too few.", "places": {}}
     operators = {"+": {"places": {"tens": skipped, "units": entry}}, "-": skipped}
     summary = {"operators": operators, "settings": {"accounts": {"headline": 1}}}
-    table, picture = overview.section(summary).parts
+    table, picture = overview.section(summary)
     shown = [[getattr(cell, "word", cell) for cell in row] for row in table.rows]
     assert [row[0] for row in shown] == ["addition-tens", "addition-units", "", "", "subtraction"]
     assert shown[0][2] == shown[4][2] == "skipped"

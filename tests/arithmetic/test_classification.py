@@ -28,11 +28,12 @@ def holds(name, op1, op2, result):
         each = [holds(name.replace("both", on), op1, op2, result) for on in ("op1", "op2")]
         return each[0] & each[1]
     if found := re.fullmatch(r"(\d+) <= (\w+) < (\d+)", name):
-        return np.array([int(found[1]) <= n < int(found[3]) for n in numbers[found[2]].tolist()])
+        return np.isin(numbers[found[2]], range(int(found[1]), int(found[3])))
     if found := re.fullmatch(r"(\w+) = (\d+) mod (\d+)", name):
         return numbers[found[1]] % int(found[3]) == int(found[2])
     if found := re.fullmatch(r"(\w+) like (...)", name):
-        return np.array([bool(re.fullmatch(found[2], f"{n:03}")) for n in numbers[found[1]]])
+        fitting = [n for n in np.unique(numbers[found[1]]) if re.fullmatch(found[2], f"{n:03}")]
+        return np.isin(numbers[found[1]], fitting)
     assert name.startswith("result is ")
     return np.isin(result, [int(value) for value in re.findall(r"\d+", name)])
 

@@ -11,7 +11,7 @@ from plain import Plain, softmax
 from small_study import CONFIG, MODEL, SERIES, command, files
 
 import jaxinterp as ji
-from jaxinterp.arithmetic import Heuristic, pipeline, run_study, study
+from jaxinterp.arithmetic import Heuristic, knockout, pipeline, run_study, study
 from jaxinterp.arithmetic.settings import StudySettings
 from jaxinterp.arithmetic.stages import Stages
 from jaxinterp.files.config import read_config
@@ -201,6 +201,7 @@ def check_knockouts(done, run):
     rows = classified["op1"].values * 25 + classified["op2"].values
     match, holds, score = (classified[name].values for name in ("match", "holds", "score"))
     seen = run.task.rows[run.scorer.rows]
+    by_prompt, by_heuristic = knockout.by_prompt(run), knockout.by_heuristic(run)
 
     def survives(row, neurons, positions):
         def hook(site, layer, value):
@@ -211,11 +212,11 @@ def check_knockouts(done, run):
         tokens, digit = done.asked(row, place)
         return done.plain.logits(tokens, hook)[-1].argmax() == digit
 
-    tested = run.by_prompt["op1"].values * 25 + run.by_prompt["op2"].values
+    tested = by_prompt["op1"].values * 25 + by_prompt["op2"].values
     assert len(tested) == 12 and not set(tested) & set(seen)
     zeroed = 0
     for row, found in zip(
-        tested, run.by_prompt["correct"].sel(choice="associated", n=3).values, strict=True
+        tested, by_prompt["correct"].sel(choice="associated", n=3).values, strict=True
     ):
         best = np.where(match & holds[:, rows == row].T, score, 0).max(1)
         neurons = []
@@ -229,20 +230,20 @@ def check_knockouts(done, run):
     # The pool is drawn first from the stage's own generator.
     rng = run.parent.rng(f"addition/{place}/heuristic_knockout")
     pool = rng.permutation(np.flatnonzero(run.mapped["correct"] & classified["testable"]))[:100]
-    assert run.by_heuristic.sizes["heuristic"] >= 5
-    for name in run.by_heuristic["heuristic"].values:
+    assert by_heuristic.sizes["heuristic"] >= 5
+    for name in by_heuristic["heuristic"].values:
         one = classified.sel(heuristic=name)
         neurons, satisfied = np.flatnonzero(one["match"]), one["holds"].values[pool]
         groups = [rows[pool[flags]][:12] for flags in (satisfied, ~satisfied)]
         wanted = [
             np.mean([survives(row, neurons, slice(None)) for row in group]) for group in groups
         ]
-        assert run.by_heuristic["accuracy"].sel(heuristic=name).values == pytest.approx(wanted)
+        assert by_heuristic["accuracy"].sel(heuristic=name).values == pytest.approx(wanted)
 
 
 def check_sides_and_failures(done, run):
     entry = done.summary["operators"]["+"]["places"][run.task.place]
-    classified, mapped = run.classified, run.mapped
+    classified, mapped, failures = run.classified, run.mapped, knockout.failures(run)
     match, names = classified["match"].values, classified["heuristic"].values
     on_result = classified["direct"].values
     assert all(on_result[i] for i, name in enumerate(names) if name.startswith("result"))
@@ -255,10 +256,10 @@ def check_sides_and_failures(done, run):
 
     # The two groups of neurons together give what all the top ones add on some such prompt.
     added = (mapped["activation"].values * mapped["logit"].values[:, mapped["answer"]]).sum(0)
-    both = run.failures["contribution"] + run.failures["unassociated_contribution"]
+    both = failures["contribution"] + failures["unassociated_contribution"]
     for total, result in zip(both.values.flat, both["result"].values.flat, strict=True):
         assert abs(added[mapped["result"] == result] - total).min() < 1e-3
-    margin = -0.1 * run.failures["neurons"].sel(answer="right").mean()
+    margin = -0.1 * failures["neurons"].sel(answer="right").mean()
     assert entry["claims"]["failure_neurons"]["bar"] == pytest.approx(margin)
 
 

@@ -5,7 +5,6 @@ at a cost that does not depend on the size of the grid.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -32,18 +31,6 @@ def r_squared(actual: Maps, fitted: Maps) -> Float[np.ndarray, " neuron"]:
     return 1 - ((actual - fitted) ** 2).mean(-1) / np.where(variance > 0, variance, np.nan)
 
 
-@dataclass(frozen=True, eq=False)
-class TermFit:
-    terms: Terms
-    weights: Float[np.ndarray, "neuron term"]
-    intercept: Float[np.ndarray, " neuron"]
-
-    def at(self, prompts: np.ndarray | slice = slice(None)) -> Maps:
-        """The fitted activations on some prompts, all by default."""
-        by_level = self.terms.table @ self.weights.T
-        return (self.terms.code[prompts] @ by_level + self.intercept).T
-
-
 class Fitter:
     """Fits neurons by the terms of one dictionary, on the prompts that are not held out."""
 
@@ -63,8 +50,11 @@ class Fitter:
             by_level = code.T @ (values.T - self.mean[block])
             self.covariance[block] = by_level.T @ table / len(seen)
 
-    def fit(self, chosen: Chosen) -> TermFit:
-        """Each neuron by an intercept and its chosen terms. With none, that is its mean."""
+    def fit(self, chosen: Chosen, prompts: np.ndarray | slice = slice(None)) -> Maps:
+        """Fit each neuron by an intercept and its chosen terms, and give the fit on `prompts`.
+
+        With no term, the fit is the neuron's mean.
+        """
         chosen = chosen & self.varies
         weights = np.zeros(chosen.shape)
         for block in neuron_blocks(len(chosen)):
@@ -78,7 +68,8 @@ class Fitter:
             wanted = np.take_along_axis(self.covariance[block], own, 1) * real
             solved = np.linalg.solve(gram, wanted[..., None])[..., 0]
             np.put_along_axis(weights[block], own, solved, 1)
-        return TermFit(self.terms, weights, self.mean - weights @ self.term_mean)
+        by_level, intercept = self.terms.table @ weights.T, self.mean - weights @ self.term_mean
+        return (self.terms.code[prompts] @ by_level + intercept).T
 
     def ranked(self, count: int, allowed: Chosen | None = None) -> Int[np.ndarray, "neuron step"]:
         """Each neuron's best terms, chosen greedily: the next is the one that helps the fit most.
@@ -93,11 +84,9 @@ class Fitter:
                 order[block] = self._select(self.covariance[block], usable[block], count)
         return order
 
-    def fit_ranked(self, order: Int[np.ndarray, "neuron step"]) -> TermFit:
-        return self.fit((order[:, :, None] == np.arange(len(self.terms))).any(1))
-
-    def best(self, count: int, allowed: Chosen | None = None) -> TermFit:
-        return self.fit_ranked(self.ranked(count, allowed))
+    def fit_ranked(self, order: np.ndarray, prompts: np.ndarray | slice = slice(None)) -> Maps:
+        """Fit each neuron by its terms in `order`, which is [neuron, step] as from `ranked`."""
+        return self.fit((order[:, :, None] == np.arange(len(self.terms))).any(1), prompts)
 
     def _select(
         self, covariance: Float[np.ndarray, "neuron term"], usable: Chosen, count: int

@@ -8,9 +8,8 @@ from jaxinterp.arithmetic.accounts.rivals import WITHOUT
 from jaxinterp.arithmetic.grid import WHOLE
 from jaxinterp.arithmetic.reporting import Json, named_layers, number, with_interval
 from jaxinterp.arithmetic.settings import OPERATORS
-from jaxinterp.report import Picture, Section, Table, VerdictCell
+from jaxinterp.report import Parts, Picture, Table, VerdictCell
 
-_TITLE = "Which account suffices, and which is needed?"
 _ANSWERS = dict(zip(by_layer.VERDICTS, ("yes", "no", "unclear"), strict=True))
 _HEADER = (
     "Operator",
@@ -33,7 +32,7 @@ _KEY = (
 Row = list[str | VerdictCell]
 
 
-def section(summary: Json) -> Section:
+def section(summary: Json) -> Parts:
     terms = summary["settings"]["accounts"]["headline"]
     operators = {OPERATORS[sign]: entry for sign, entry in summary["operators"].items()}
     rows: list[Row] = []
@@ -46,7 +45,20 @@ def section(summary: Json) -> Section:
             else:
                 studied[name] = task
                 rows += _rows(name, task, terms)
-    return Section(_TITLE, [Table(_HEADER, rows, _KEY), *_picture(studied, operators, terms)])
+    yield Table(_HEADER, rows, _KEY)
+    graded = {name: entry for name, entry in operators.items() if entry["graded"]}
+    if studied:
+        caption = (
+            "Accuracy on held-out prompts, with 95% intervals, when one layer or all late layers "
+            "are replaced. An account that suffices lies near the dashed line in the upper panel. "
+            "One that is needed lies near the mean, or below it, in the lower panel."
+        )
+        yield Picture("replacement-by-layer", pictures.by_layer(studied, terms), caption)
+    elif graded:
+        caption = (
+            "No operator could be studied. This is the model's accuracy, with its 95% interval."
+        )
+        yield Picture("accuracy", pictures.accuracy(graded), caption)
 
 
 def _rows(name: str, task: Json, terms: int) -> list[Row]:
@@ -74,18 +86,3 @@ def _layers(by_verdict: Mapping[str, list[int]]) -> str:
         if layers
     ]
     return "\n".join(answers) or "no layer judged"
-
-
-def _picture(
-    studied: Mapping[str, Json], operators: Mapping[str, Json], terms: int
-) -> list[Picture]:
-    if studied:
-        caption = (
-            "Accuracy on held-out prompts, with 95% intervals, when one layer or all late layers "
-            "are replaced. An account that suffices lies near the dashed line in the upper panel. "
-            "One that is needed lies near the mean, or below it, in the lower panel."
-        )
-        return [Picture("replacement-by-layer", pictures.by_layer(studied, terms), caption)]
-    graded = {name: entry for name, entry in operators.items() if entry["graded"]}
-    caption = "No operator could be studied. This is the model's accuracy, with its 95% interval."
-    return [Picture("accuracy", pictures.accuracy(graded), caption)] if graded else []

@@ -138,51 +138,31 @@ def _draw_layers(ax: Axes, entry: Entry, accounts: Mapping[str, str], terms: int
     ax.set(xlim=(-0.55, x[-1] + 0.55), ylim=(0, 1.05))
 
 
-def by_terms(runs: Sequence[TaskRun]) -> Figure:
-    figure, axes = figures.panels(len(runs), height=3.3)
-    for ax, run in zip(axes, runs, strict=True):
-        replaced, headline = stages.replacement(run), run.settings.accounts.headline
-        counts, shares = replaced["terms"].values, replaced["correct"].mean("prompt")
-        for name in DICTIONARIES:
-            curve = replaced["correct_by_terms"].sel(dictionary=name).mean("prompt")
-            ax.plot(counts, curve, "o-", ms=4, c=COLOURS[name], label=name)
-            if replaced["dictionary_size"].sel(dictionary=name) > replaced["dictionary_size"].min():
-                cut = shares.sel(account=EQUAL_SIZE[name])
-                label = f"{name}, at equal size"
-                ax.plot(headline, cut, "s", ms=8, mfc="none", c=COLOURS[name], label=label)
-        ax.axhline(shares.sel(account="labels").item(), c="C3", lw=1, label="own heuristics")
-        ax.axhline(shares.sel(account="mean").item(), c="0.6", lw=1, label="means")
-        ceiling = shares.sel(account=list(BOUNDS)).max().item()
-        ax.axhline(ceiling, c="black", ls="--", lw=1, label="ceiling")
-        ax.set_xscale("log")
-        ax.set_xticks(counts, [str(count) for count in counts])
-        ax.minorticks_off()
-        ax.set(
-            title=run.task.name,
-            xlabel="terms a neuron",
-            ylabel="accuracy",
-            ylim=figures.SHARE_LIMITS,
-        )
-    return figures.with_legend(figure, axes)
+def by_terms(ax: Axes, run: TaskRun) -> None:
+    replaced, headline = stages.replacement(run), run.settings.accounts.headline
+    counts, shares = replaced["terms"].values, replaced["correct"].mean("prompt")
+    for name in DICTIONARIES:
+        curve = replaced["correct_by_terms"].sel(dictionary=name).mean("prompt")
+        ax.plot(counts, curve, "o-", ms=4, c=COLOURS[name], label=name)
+        if replaced["dictionary_size"].sel(dictionary=name) > replaced["dictionary_size"].min():
+            cut, label = shares.sel(account=EQUAL_SIZE[name]), f"{name}, at equal size"
+            ax.plot(headline, cut, "s", ms=8, mfc="none", c=COLOURS[name], label=label)
+    ax.axhline(shares.sel(account="labels").item(), c="C3", lw=1, label="own heuristics")
+    ax.axhline(shares.sel(account="mean").item(), c="0.6", lw=1, label="means")
+    ceiling = shares.sel(account=list(BOUNDS)).max().item()
+    ax.axhline(ceiling, c="black", ls="--", lw=1, label="ceiling")
+    ax.set_xscale("log")
+    ax.set_xticks(counts, [str(count) for count in counts])
+    ax.minorticks_off()
+    ax.set(xlabel="terms a neuron", ylabel="accuracy", ylim=figures.SHARE_LIMITS)
 
 
-def result_gain(runs: Sequence[TaskRun]) -> Figure:
-    figure, axes = figures.panels(len(runs), height=3.3)
-    for ax, run in zip(axes, runs, strict=True):
-        explained = stages.result_gain(run)[["inputs", "with_result"]].clip(0, 1)
-        for model, colour in (("untrained", "0.6"), ("trained", "C0")):
-            of_model = explained.sel(model=model)
-            ax.plot(
-                of_model["inputs"],
-                of_model["with_result"],
-                ".",
-                ms=4,
-                alpha=0.7,
-                c=colour,
-                label=model,
-            )
-        edge = f"a gain of {gain.THRESHOLD}"
-        ax.plot([0, 1 - gain.THRESHOLD], [gain.THRESHOLD, 1], "k--", lw=1, label=edge)
-        ax.set(title=run.task.name, xlim=figures.SHARE_LIMITS, ylim=figures.SHARE_LIMITS)
-        ax.set(xlabel="R² of the inputs", ylabel="R² with the result")
-    return figures.with_legend(figure, axes)
+def result_gain(ax: Axes, run: TaskRun) -> None:
+    explained = stages.result_gain(run)[["inputs", "with_result"]].clip(0, 1).to_dataarray()
+    for model, colour in (("untrained", "0.6"), ("trained", "C0")):
+        inputs, with_result = explained.sel(model=model)
+        ax.plot(inputs, with_result, ".", ms=4, alpha=0.7, c=colour, label=model)
+    edge = f"a gain of {gain.THRESHOLD}"
+    ax.plot([0, 1 - gain.THRESHOLD], [gain.THRESHOLD, 1], "k--", lw=1, label=edge)
+    ax.set(xlim=figures.SHARE_LIMITS, ylim=figures.SHARE_LIMITS)
+    ax.set(xlabel="R² of the inputs", ylabel="R² with the result")

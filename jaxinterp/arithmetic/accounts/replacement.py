@@ -122,12 +122,8 @@ class Comparison:
         """Say whether each answer is right with every layer replaced, and give each fit's R²."""
         rivals, actual = self.rivals, self.fits["exact"]
         correct = self._score(self.fits) | {"ceiling": self.replacer.ceiling()}
-        explained = [
-            r_squared(actual, self.fits[name])
-            if name in self.fits
-            else np.full(len(actual), np.nan)
-            for name in SCORED
-        ]
+        unknown = np.full(len(actual), np.nan)  # the ceiling is no fit
+        explained = [r_squared(actual, self.fits[n]) if n in self.fits else unknown for n in SCORED]
         curves = [[correct[name, n] for n in counts] for name in DICTIONARIES]
         first = rivals.fitters["waves"].ranked(1)[:, 0]
         names = np.array(terms.wave_names(rivals.period))
@@ -137,7 +133,7 @@ class Comparison:
                 "explained": (("account", "neuron"), np.array(explained)),
                 "correct_by_terms": (("dictionary", "terms", "prompt"), np.array(curves)),
                 "dictionary_size": ("dictionary", [rivals.sizes[name] for name in DICTIONARIES]),
-                "label_count": ("neuron", rivals.labels.match.sum(1)),
+                "label_count": ("neuron", rivals.match.sum(1)),
                 "best_wave": ("neuron", np.where(first == NO_TERM, "", names[first])),
             },
             coords={

@@ -1,6 +1,6 @@
 """What each account says that the neurons do on held-out prompts. No model is run here."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,14 +21,6 @@ Fits = Mapping[Hashable, Maps]  # by account, or by dictionary and number of ter
 
 
 @dataclass(frozen=True, eq=False)
-class Labels:
-    """The heuristics that some neuron matches."""
-
-    match: Bool[np.ndarray, "neuron heuristic"]
-    holds: Bool[np.ndarray, "heuristic prompt"]
-
-
-@dataclass(frozen=True, eq=False)
 class Rivals:
     """Some neurons over a grid, and all that the accounts need to fit them."""
 
@@ -36,7 +28,8 @@ class Rivals:
     layer: Int[np.ndarray, " neuron"]
     grid: Grid
     held_out: Flags
-    labels: Labels
+    match: Bool[np.ndarray, "neuron label"]  # a label is a heuristic that some neuron matches
+    holds: Bool[np.ndarray, "label prompt"]
     catalogue: Bool[np.ndarray, "heuristic prompt"]
     period: int
 
@@ -57,46 +50,31 @@ class Rivals:
         self, prompts: np.ndarray, counts: Sequence[int], headline: int, rng: np.random.Generator
     ) -> Fits:
         """Fit every account, and each dictionary with each number of terms in `counts`."""
-        fits: dict[Hashable, Maps] = {"exact": self.activation[:, prompts]}
-        fits.update(self.by_labels(prompts, rng))
-        for name in DICTIONARIES:
-            fits.update({(name, n): fitted for n, fitted in self.by_terms(name, counts, prompts)})
+        fits, smallest = self._by_labels(prompts, rng), min(self.sizes.values())
+        for name, fitter in self.fitters.items():
+            order = fitter.ranked(max(counts))
+            for count in counts:
+                fits[name, count] = fitter.fit_ranked(order[:, :count], prompts)
             fits[name] = fits[EQUAL_SIZE[name]] = fits[name, headline]
-            if self.sizes[name] > min(self.sizes.values()):
-                fits[EQUAL_SIZE[name]] = self.at_equal_size(name, headline, prompts, rng)
+            if self.sizes[name] > smallest:
+                # Each neuron draws its own part of the larger dictionary, so that the outcome does
+                # not rest on one lucky draw.
+                kept = np.tile(np.arange(self.sizes[name]) < smallest, (len(self.activation), 1))
+                order = fitter.ranked(headline, rng.permuted(kept, axis=1))
+                fits[EQUAL_SIZE[name]] = fitter.fit_ranked(order, prompts)
         return fits
 
-    def by_labels(
-        self, prompts: np.ndarray, rng: np.random.Generator
-    ) -> Iterator[tuple[str, Maps]]:
-        """The accounts that use each neuron's labels, and their controls."""
-        dictionary = terms.indicators(self.grid, self.labels.holds)
-        fitter, match = Fitter(dictionary, self.activation, self.held_out), self.labels.match
-        mean, fitted = fitter.mean[:, None], fitter.fit(match).at(prompts)
-        yield "mean", np.broadcast_to(mean, fitted.shape)
-        yield "swapped", fitter.fit(swapped(match, self.layer, rng)).at(prompts)
-        yield "labels", fitted
-        yield "without_labels", self.activation[:, prompts] - (fitted - mean)
-
-    def by_terms(
-        self, dictionary: str, counts: Sequence[int], prompts: np.ndarray
-    ) -> Iterator[tuple[int, Maps]]:
-        """The fits by so many of a dictionary's best terms."""
-        fitter = self.fitters[dictionary]
-        order = fitter.ranked(max(counts))
-        for count in counts:
-            yield count, fitter.fit_ranked(order[:, :count]).at(prompts)
-
-    def at_equal_size(
-        self, dictionary: str, count: int, prompts: np.ndarray, rng: np.random.Generator
-    ) -> Maps:
-        """The fit by a random part of a dictionary that is as large as the smaller dictionary.
-
-        Each neuron draws its own part, so that the outcome does not rest on one lucky draw.
-        """
-        kept = np.arange(self.sizes[dictionary]) < min(self.sizes.values())
-        allowed = rng.permuted(np.tile(kept, (len(self.activation), 1)), axis=1)
-        return self.fitters[dictionary].best(count, allowed).at(prompts)
+    def _by_labels(self, prompts: np.ndarray, rng: np.random.Generator) -> dict[Hashable, Maps]:
+        """Fit the accounts that use each neuron's labels, and their controls."""
+        fitter = Fitter(terms.indicators(self.grid, self.holds), self.activation, self.held_out)
+        mean, fitted = fitter.mean[:, None], fitter.fit(self.match, prompts)
+        return {
+            "exact": self.activation[:, prompts],
+            "mean": np.broadcast_to(mean, fitted.shape),
+            "swapped": fitter.fit(swapped(self.match, self.layer, rng), prompts),
+            "labels": fitted,
+            "without_labels": self.activation[:, prompts] - (fitted - mean),
+        }
 
 
 def swapped(match: Chosen, layer: Int[np.ndarray, " neuron"], rng: np.random.Generator) -> Chosen:

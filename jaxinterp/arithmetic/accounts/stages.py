@@ -10,9 +10,9 @@ from jaxinterp.arithmetic import survey
 from jaxinterp.arithmetic.accounts import gain
 from jaxinterp.arithmetic.accounts.fits import Flags
 from jaxinterp.arithmetic.accounts.replacement import Comparison, Replacer
-from jaxinterp.arithmetic.accounts.rivals import Labels, Rivals
+from jaxinterp.arithmetic.accounts.rivals import Rivals
 from jaxinterp.arithmetic.heuristics import truth_table
-from jaxinterp.arithmetic.pipeline import TaskRun
+from jaxinterp.arithmetic.pipeline import TaskRun, stage
 from jaxinterp.arithmetic.settings import HeuristicSettings
 
 
@@ -66,7 +66,8 @@ def comparison(
         layer=layer,
         grid=run.grid,
         held_out=unseen,
-        labels=Labels(labelled["match"].values, labelled["holds"].values),
+        match=labelled["match"].values,
+        holds=labelled["holds"].values,
         catalogue=truth_table(run.rules, run.grid),
         period=how.period,
     )
@@ -74,15 +75,12 @@ def comparison(
     return Comparison(rivals, replacer, prompts, rivals.fits(prompts, counts, how.headline, rng))
 
 
-def result_gain(run: TaskRun) -> xr.Dataset:
+@stage("result_gain", lambda run: [run.parent.mapped, run.settings.heuristics.held_out])
+def result_gain(run: TaskRun, _: np.random.Generator) -> xr.Dataset:
     """Compute the top neurons' result gain, along `model`: trained and untrained."""
-
-    def compute(_: np.random.Generator) -> xr.Dataset:
-        maps = run.mapped, survey.for_task(run.parent.untrained, run.task)
-        gains = xr.concat([gain_of(run, mapped) for mapped in maps], "model")
-        return gains.assign_coords(model=["trained", "untrained"])
-
-    return run.stage("result_gain", [run.parent.mapped, run.settings.heuristics.held_out], compute)
+    maps = run.mapped, survey.for_task(run.parent.untrained, run.task)
+    gains = xr.concat([gain_of(run, mapped) for mapped in maps], "model")
+    return gains.assign_coords(model=["trained", "untrained"])
 
 
 def replacement(run: TaskRun) -> xr.Dataset:
@@ -111,6 +109,6 @@ def _replacements(run: TaskRun) -> tuple[xr.Dataset, xr.Dataset]:
 
     inputs: list[object] = [run.classified, how, run.settings.circuit.reference]
     return (
-        run.stage("replacement", inputs, lambda _: fitted().at_once(sorted(how.terms))),
-        run.stage("replacement_by_layer", inputs, lambda _: fitted().by_layer()),
+        run.stored("replacement", inputs, lambda _: fitted().at_once(sorted(how.terms))),
+        run.stored("replacement_by_layer", inputs, lambda _: fitted().by_layer()),
     )

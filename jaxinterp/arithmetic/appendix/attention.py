@@ -12,7 +12,7 @@ from jaxinterp import metrics
 from jaxinterp.arithmetic import estimates
 from jaxinterp.arithmetic.estimates import UNKNOWN, Estimate
 from jaxinterp.arithmetic.experiment import Experiment
-from jaxinterp.arithmetic.pipeline import TaskRun
+from jaxinterp.arithmetic.pipeline import TaskRun, stage
 from jaxinterp.model.layers import is_hybrid
 
 ROLES = ("op1", "operator", "op2")
@@ -24,11 +24,10 @@ CUTS = {
 _HEADS = 20  # the paper's largest circuit. Heads of lower rank are not taken as a role's reader.
 
 
-def attention_knockout(run: TaskRun) -> xr.Dataset:
+@stage("attention_knockout", lambda run: [run.circuit])
+def attention_knockout(run: TaskRun, _: np.random.Generator) -> xr.Dataset:
     heads = run.circuit["ranked"].values[: np.clip(run.circuit.attrs["size"], 1, _HEADS)]
-    return run.stage(
-        "attention_knockout", [run.circuit], lambda _: knock_out(run.experiment, heads)
-    )
+    return knock_out(run.experiment, heads)
 
 
 def knock_out(experiment: Experiment, heads: np.ndarray) -> xr.Dataset:
@@ -67,12 +66,9 @@ def knock_out(experiment: Experiment, heads: np.ndarray) -> xr.Dataset:
 
 
 def measure(run: TaskRun, rng: np.random.Generator) -> dict[str, Estimate]:
-    if is_hybrid(run.model.spec):
-        return {f"attention_knockout.{role}_{cut}": UNKNOWN for role in ROLES for cut in CUTS}
-    correct, found = attention_knockout(run)["correct"], {}
-    for role in ROLES:
-        for cut in CUTS:
-            own = correct.sel(role=role, cut=cut)
-            share = UNKNOWN if own.isnull().any() else estimates.share(rng, own)
-            found[f"attention_knockout.{role}_{cut}"] = share
-    return found
+    figures = {f"attention_knockout.{role}_{cut}": UNKNOWN for role in ROLES for cut in CUTS}
+    if not is_hybrid(run.model.spec):
+        by_cut = attention_knockout(run)["correct"].values.reshape(len(figures), -1)
+        for name, correct in zip(figures, by_cut, strict=True):
+            figures[name] = UNKNOWN if np.isnan(correct).any() else estimates.share(rng, correct)
+    return figures

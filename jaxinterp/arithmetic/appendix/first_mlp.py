@@ -10,8 +10,8 @@ from jaxinterp import circuits, lens
 from jaxinterp.arithmetic import estimates
 from jaxinterp.arithmetic.estimates import Estimate
 from jaxinterp.arithmetic.experiment import Experiment
-from jaxinterp.arithmetic.localization import top_neurons
-from jaxinterp.arithmetic.pipeline import TaskRun
+from jaxinterp.arithmetic.localization import importance, top_neurons
+from jaxinterp.arithmetic.pipeline import TaskRun, stage
 
 CHOICES = ("top", "random")
 # The choice and the count of each headline figure. The first count above 0 is the smallest share.
@@ -19,30 +19,26 @@ HEADLINES = {"top": (0, 1), "random": (1, 1), "none": (0, 0), "all": (0, -1)}
 _PROFILED = 32  # top neurons whose activation on each number is kept
 
 
-def first_mlp(run: TaskRun) -> xr.Dataset:
-    how = run.settings.first_mlp
-
-    def compute(rng: np.random.Generator) -> xr.Dataset:
-        effect = neuron_effects(run.experiment)
-        order = np.argsort(-effect, kind="stable")
-        top = top_neurons(run.ranking)
-        late = dict(zip(top["layer"].values.tolist(), top.values, strict=True))
-        orders = np.array([order, rng.permutation(len(order))])
-        thinned = thin(run.experiment, run.heads, late, orders, how.shares)
-        # The other two terms of faithfulness are the same for all these circuits.
-        terms = run.circuit.isel(heads=0, drop=True)
-        full, none = (xr.DataArray(terms[n].values, dims="prompt") for n in ("model", "nothing"))
-        span = float(full.mean() - none.mean()) if np.isfinite(terms["faithfulness"]) else np.nan
-        return thinned.assign(
-            model=full,
-            nothing=none,
-            faithfulness=(thinned["circuit"].mean("prompt", skipna=False) - none.mean()) / span,
-            effect=("neuron", effect),
-            order=(("choice", "rank"), orders),
-            activation=on_numbers(run.experiment, order[:_PROFILED]),
-        )
-
-    return run.stage("first_mlp", [run.circuit, run.ranking, how], compute)
+@stage("first_mlp", lambda run: [run.circuit, run.ranking, run.settings.first_mlp])
+def first_mlp(run: TaskRun, rng: np.random.Generator) -> xr.Dataset:
+    effect = neuron_effects(run.experiment)
+    order = np.argsort(-effect, kind="stable")
+    top = top_neurons(run.ranking)
+    late = dict(zip(top["layer"].values.tolist(), top.values, strict=True))
+    orders = np.array([order, rng.permutation(len(order))])
+    thinned = thin(run.experiment, run.heads, late, orders, run.settings.first_mlp.shares)
+    # The other two terms of faithfulness are the same for all these circuits.
+    terms = run.circuit.isel(heads=0, drop=True)
+    full, none = (xr.DataArray(terms[n].values, dims="prompt") for n in ("model", "nothing"))
+    span = float(full.mean() - none.mean()) if np.isfinite(terms["faithfulness"]) else np.nan
+    return thinned.assign(
+        model=full,
+        nothing=none,
+        faithfulness=(thinned["circuit"].mean("prompt", skipna=False) - none.mean()) / span,
+        effect=("neuron", effect),
+        order=(("choice", "rank"), orders),
+        activation=on_numbers(run.experiment, order[:_PROFILED]),
+    )
 
 
 def neuron_effects(experiment: Experiment) -> np.ndarray:
@@ -53,8 +49,7 @@ def neuron_effects(experiment: Experiment) -> np.ndarray:
     spans = experiment.task.spans
     positions = [position for role in ("op1", "operator", "op2") for position in spans[role]]
     where = ji.at("mlp_post", layer=0, position=positions)
-    effects = experiment.effects(where, ("neuron",), exact=False).values.astype(np.float64)
-    return effects.mean(-1) + effects.std(-1)
+    return importance(experiment.effects(where, ("neuron",), exact=False))
 
 
 def thin(

@@ -12,12 +12,23 @@ from jaxinterp.arithmetic.appendix.first_mlp import CHOICES, HEADLINES, first_ml
 from jaxinterp.arithmetic.pipeline import TaskRun
 from jaxinterp.arithmetic.reporting import number
 from jaxinterp.model.layers import attention_layers, is_hybrid
-from jaxinterp.report import Picture, Section, Table
+from jaxinterp.report import Parts, Picture, Table
 
 _DRAWN = 3  # neurons a task in Figure 13
 
 
-def first_mlp_section(runs: Sequence[TaskRun]) -> Section:
+def first_mlp_section(runs: Sequence[TaskRun]) -> Parts:
+    yield (
+        "The paper finds that 1% of the first MLP's neurons suffice, and that each adds a feature "
+        "of the number to its embedding. They are ranked here by their effect on the operands and "
+        "the operator, estimated by attribution."
+    )
+    caption = (
+        "Figure 12: each neuron's effect, and the faithfulness of the circuit with its top late "
+        "neurons when only some of the first MLP escapes mean ablation. A line's right end is that "
+        "circuit with the whole first MLP."
+    )
+    yield Picture("figure-12", _sparsity(runs), caption)
     rows = []
     for run in runs:
         thinned, cells = first_mlp(run), []
@@ -26,34 +37,10 @@ def first_mlp_section(runs: Sequence[TaskRun]) -> Section:
             cells.append(f"{number(thinned['faithfulness'].values[cell])} ({number(accuracy)})")
         rows.append([run.task.name, *cells])
     few, width = first_mlp(runs[0])["neurons"].values[[1, -1]]
-    header = [
-        "task",
-        f"top {few}: faithfulness (accuracy)",
-        f"{few} random",
-        "none",
-        f"all {width}",
-    ]
-    return Section(
-        "The first MLP",
-        [
-            "The paper finds that 1% of the first MLP's neurons suffice, and that each adds a "
-            "feature of the number to its embedding. They are ranked here by their effect on the "
-            "operands and the operator, estimated by attribution.",
-            Picture(
-                "figure-12",
-                _sparsity(runs),
-                "Figure 12: each neuron's effect, and the faithfulness of the circuit with its top "
-                "late neurons when only some of the first MLP escapes mean ablation. A line's "
-                "right end is that circuit with the whole first MLP.",
-            ),
-            Table(header, rows),
-            Picture(
-                "figure-13",
-                _profiles(runs),
-                "Figure 13: the top neurons' activations on each value of op1, at its last token.",
-            ),
-        ],
-    )
+    kept = [f"top {few}: faithfulness (accuracy)", f"{few} random", "none", f"all {width}"]
+    yield Table(["task", *kept], rows)
+    caption = "Figure 13: the top neurons' activations on each value of op1, at its last token."
+    yield Picture("figure-13", _profiles(runs), caption)
 
 
 def _sparsity(runs: Sequence[TaskRun]) -> Figure:
@@ -91,16 +78,29 @@ def _profiles(runs: Sequence[TaskRun]) -> Figure:
     return figure
 
 
-def attention_section(runs: Sequence[TaskRun]) -> Section:
-    title, spec, rows = "What the heads copy", runs[0].model.spec, []
+def attention_section(runs: Sequence[TaskRun]) -> Parts:
+    spec, rows = runs[0].model.spec, []
     if is_hybrid(spec):
-        why = (
+        yield (
             "Appendix B.2's attention knockout is left out. It hides a token by setting attention "
             f"weights to 0, and {spec.layers - len(attention_layers(spec))} of this model's "
             f"{spec.layers} layers are delta layers, which have no such weights. They would go on "
             "reading the token, so answers that survived the cut would show nothing."
         )
-        return Section(title, [why])
+        return
+    yield (
+        "A role's reader is the head of the circuit that attends most to it from the last "
+        "position. In the layers before that head, the role's attention to earlier tokens is set "
+        "to 0. If answers survive, the head copies only what the role's own tokens hold, as the "
+        "paper finds. That cut also takes away the BOS and any worked example, so a second one "
+        "leaves those. The rest of the model runs as usual."
+    )
+    caption = (
+        "Appendix B.2: accuracy on the evaluation prompts, which is 1 with nothing cut. With n/a, "
+        "or - in the table, there is nothing to cut: the reader is in layer 0, or the role is "
+        "first."
+    )
+    yield Picture("figure-b2-attention-knockout", _cuts(runs), caption)
     for run in runs:
         for role in ROLES:
             cut = attention_knockout(run).sel(role=role)
@@ -108,24 +108,7 @@ def attention_section(runs: Sequence[TaskRun]) -> Section:
             left = cut["correct"].values.mean(-1).tolist()
             cells = [number(None if np.isnan(value) else value) for value in left]
             rows.append([run.task.name, role, reader, number(float(cut["attention"])), *cells])
-    return Section(
-        title,
-        [
-            "A role's reader is the head of the circuit that attends most to it from the last "
-            "position. In the layers before that head, the role's attention to earlier tokens is "
-            "set to 0. If answers survive, the head copies only what the role's own tokens hold, "
-            "as the paper finds. That cut also takes away the BOS and any worked example, so a "
-            "second one leaves those. The rest of the model runs as usual.",
-            Picture(
-                "figure-b2-attention-knockout",
-                _cuts(runs),
-                "Appendix B.2: accuracy on the evaluation prompts, which is 1 with nothing cut. "
-                "With n/a, or - in the table, there is nothing to cut: the reader is in layer 0, "
-                "or the role is first.",
-            ),
-            Table(["task", "role", "reader", "its attention", *CUTS.values()], rows),
-        ],
-    )
+    yield Table(["task", "role", "reader", "its attention", *CUTS.values()], rows)
 
 
 def _cuts(runs: Sequence[TaskRun]) -> Figure:

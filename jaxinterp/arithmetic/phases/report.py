@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -10,34 +11,32 @@ from jaxinterp.arithmetic import figures
 from jaxinterp.arithmetic.phases.stage import phases
 from jaxinterp.arithmetic.pipeline import TaskRun
 from jaxinterp.arithmetic.reporting import Json, place_entry, with_interval
-from jaxinterp.report import Picture, Section, Table
+from jaxinterp.report import Parts, Picture, Table
 
 _FITS = {"waves": ("C0", "a line and waves"), "components": ("0.45", "principal components")}
 
 
-def section(summary: Json, runs: Sequence[TaskRun]) -> Section:
+def section(summary: Json, runs: Sequence[TaskRun]) -> Parts:
     reasons = dict.fromkeys(phases(run).attrs["skipped"] for run in runs)
-    parts: list[str | Table | Picture] = []
     for reason in filter(None, reasons):
         names = [run.task.name for run in runs if phases(run).attrs["skipped"] == reason]
-        parts.append(f"Skipped for {', '.join(names)}. {reason}")
+        yield f"Skipped for {', '.join(names)}. {reason}"
     tested = [run for run in runs if not phases(run).attrs["skipped"]]
     if not tested:
-        return Section("Phases", parts)
-    parts += [
+        return
+    yield (
         "One algorithm holds each number as waves, and adds their phases. This test gives the "
         f"model no result. The stream of op1 that enters layer {tested[0].settings.phases.layer} "
         "is fitted by a line and its strongest waves. Then one wave is turned by a quarter, each "
         "way, in the real stream. If phases add, the same wave in the logits of the results turns "
         "as far (1), and the others stay (0). Only + and - are sums of phases. A model that "
-        "reads the turned stream as some other number follows too, but moves the other waves.",
-        Picture(
-            "figure-phases-fit",
-            fits(tested),
-            "Accuracy on held-out prompts that the model solves, with op1 replaced by a fit. No "
-            "fit of as many dimensions is closer to the stream than its principal components.",
-        ),
-    ]
+        "reads the turned stream as some other number follows too, but moves the other waves."
+    )
+    caption = (
+        "Accuracy on held-out prompts that the model solves, with op1 replaced by a fit. No fit of "
+        "as many dimensions is closer to the stream than its principal components."
+    )
+    yield Picture("figure-phases-fit", figures.by_task(tested, _draw_fits, 3.2), caption)
     turned = [run for run in tested if phases(run).sizes["turned"]]
     if turned:
         caption = (
@@ -46,35 +45,22 @@ def section(summary: Json, runs: Sequence[TaskRun]) -> Section:
             "no phase to turn. One that fits only once or twice into the results is read less "
             "surely than its interval says."
         )
+        yield Picture("figure-phases-turns", turns(turned), caption)
+        rows = []
+        for run in turned:
+            for wave in place_entry(summary, run)["phases_by_period"]:
+                shares = (with_interval(wave[key]) for key in ("follows", "elsewhere", "untrained"))
+                rows.append([run.task.name, f"{wave['period']:.3g}", *shares])
         header = ["task", "period", "the same wave follows", "other waves move", "untrained model"]
-        parts.append(Picture("figure-phases-turns", turns(turned), caption))
-        parts.append(Table(header, [row for run in turned for row in _rows(summary, run)]))
-    return Section("Phases", parts)
+        yield Table(header, rows)
 
 
-def _rows(summary: Json, run: TaskRun) -> list[list[str]]:
-    return [
-        [
-            run.task.name,
-            f"{wave['period']:.3g}",
-            *(with_interval(wave[name]) for name in ("follows", "elsewhere", "untrained")),
-        ]
-        for wave in place_entry(summary, run)["phases_by_period"]
-    ]
-
-
-def fits(runs: Sequence[TaskRun]) -> Figure:
-    figure, axes = figures.panels(len(runs), height=3.2)
-    for ax, run in zip(axes, runs, strict=True):
-        tested = phases(run)
-        for fit, (colour, label) in _FITS.items():
-            accuracy = tested["correct"].sel(fit=fit).mean("prompt")
-            ax.plot(tested["dimensions"], accuracy, ".-", color=colour, label=label)
-        ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        ax.set(
-            title=run.task.name, xlabel="dimensions", ylabel="accuracy", ylim=figures.SHARE_LIMITS
-        )
-    return figures.with_legend(figure, axes)
+def _draw_fits(ax: Axes, run: TaskRun) -> None:
+    for fit, (colour, label) in _FITS.items():
+        accuracy = phases(run)["correct"].sel(fit=fit).mean("prompt")
+        ax.plot(accuracy["dimensions"], accuracy, ".-", color=colour, label=label)
+    ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    ax.set(xlabel="dimensions", ylabel="accuracy", ylim=figures.SHARE_LIMITS)
 
 
 def turns(runs: Sequence[TaskRun]) -> Figure:

@@ -18,7 +18,7 @@ from jaxinterp.arithmetic.estimates import UNKNOWN, Estimate
 from jaxinterp.arithmetic.grid import PlaceTask
 from jaxinterp.arithmetic.phases import helix
 from jaxinterp.arithmetic.phases.helix import TURNS, Helix
-from jaxinterp.arithmetic.pipeline import TaskRun
+from jaxinterp.arithmetic.pipeline import TaskRun, stage
 from jaxinterp.arithmetic.settings import PhaseSettings
 from jaxinterp.model.api import Model
 
@@ -34,17 +34,13 @@ CLAIMS = {
 }
 
 
-def phases(run: TaskRun) -> xr.Dataset:
-    how = run.settings.phases
-
-    def compute(rng: np.random.Generator) -> xr.Dataset:
-        if run.task.tokens.split:
-            return _skipped("It needs numbers of one token, and this model writes their digits.")
-        rows = run.task.rows[knockout.testable(run.mapped, run.classified, rng)]
-        rows = rows[np.isin(rows, run.task.aligned)][: how.prompts]
-        return run_test(run.model, run.task, rows, how, run.settings.seed)
-
-    return run.stage("phases", [run.classified, how], compute)
+@stage("phases", lambda run: [run.classified, run.settings.phases])
+def phases(run: TaskRun, rng: np.random.Generator) -> xr.Dataset:
+    if run.task.tokens.split:
+        return _skipped("It needs numbers of one token, and this model writes their digits.")
+    rows = run.task.rows[knockout.testable(run, rng)]
+    rows = rows[np.isin(rows, run.task.aligned)][: run.settings.phases.prompts]
+    return run_test(run.model, run.task, rows, run.settings.phases, run.settings.seed)
 
 
 def _skipped(reason: str) -> xr.Dataset:
