@@ -46,7 +46,6 @@ def section(summary: Json) -> Parts:
                 studied[name] = task
                 rows += _rows(name, task, terms)
     yield Table(_HEADER, rows, _KEY)
-    graded = {name: entry for name, entry in operators.items() if entry["graded"]}
     if studied:
         caption = (
             "Accuracy on held-out prompts, with 95% intervals, when one layer or all late layers "
@@ -54,7 +53,9 @@ def section(summary: Json) -> Parts:
             "One that is needed lies near the mean, or below it, in the lower panel."
         )
         yield Picture("replacement-by-layer", pictures.by_layer(studied, terms), caption)
-    elif graded:
+        return
+    graded = {name: entry for name, entry in operators.items() if entry["graded"]}
+    if graded:
         caption = (
             "No operator could be studied. This is the model's accuracy, with its 95% interval."
         )
