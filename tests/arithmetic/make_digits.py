@@ -3,6 +3,7 @@
     python tests/arithmetic/make_digits.py
 
 A prompt is `<b>12+7 = 19`. It sees three quarters of the problems, so that some answers are wrong.
+`hybrid_digits/` is trained alike, with a delta layer in place of the first attention layer.
 """
 
 import json
@@ -29,6 +30,16 @@ CONFIG = {
     "num_attention_heads": 4,
     "max_position_embeddings": 32,
     "tie_word_embeddings": False,
+}
+HYBRID = CONFIG | {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_num_value_heads": 6,
+    "linear_value_head_dim": 4,
 }
 SAVED = (0, 200, 300, 500)
 
@@ -88,3 +99,4 @@ def train(config, folder, saved):
 
 if __name__ == "__main__":
     train(CONFIG, Path(__file__).parent / "digits", SAVED)
+    train(HYBRID, Path(__file__).parent / "hybrid_digits", saved=[300])

@@ -1,10 +1,10 @@
 """A whole study of a small hybrid, whose delta layer has 6 heads and whose attention has 4."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
-from arithmetic import make_digits
 from small_study import CONFIG, command
 
 import jaxinterp as ji
@@ -13,26 +13,16 @@ from jaxinterp.arithmetic.settings import StudySettings
 from jaxinterp.arithmetic.stages import Stages
 from jaxinterp.files.config import read_config
 
-HYBRID = make_digits.CONFIG | {
-    "model_type": "qwen3_5_text",
-    "layer_types": ["linear_attention", "full_attention"],
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "linear_num_key_heads": 2,
-    "linear_key_head_dim": 8,
-    "linear_num_value_heads": 6,
-    "linear_value_head_dim": 4,
-}
+MODEL = Path(__file__).parent / "hybrid_digits" / "step300"  # from make_digits.py
 
 
 @pytest.mark.slow
 def test_a_study_of_a_hybrid(tmp_path):
-    make_digits.train(HYBRID, tmp_path, saved=[300])
-    folder, config, out = tmp_path / "step300", tmp_path / "small.toml", tmp_path / "out"
+    config, out = tmp_path / "small.toml", tmp_path / "out"
     config.write_text(CONFIG.replace('"+", "-"', '"+"').replace('"tens", ', ""))
-    command("study", config, "--model", folder, "--out", out)
+    command("study", config, "--model", MODEL, "--out", out)
 
-    model, settings = ji.load(folder), read_config(config, StudySettings)
+    model, settings = ji.load(MODEL), read_config(config, StudySettings)
     grids = pipeline.Grids(settings.prompts, model.tokenizer)
     stages = Stages(out / "arrays", progress=False)
     (run,) = pipeline.OperatorRun(model, grids, "+", settings, stages).studied
