@@ -125,3 +125,10 @@ def test_normed_queries_and_keys_have_the_layout_in_which_they_are_normed(family
 
     logits = model.run_with_hooks(PROMPTS, [("blocks.1.attn.hook_q_normed", silence)])
     np.testing.assert_allclose(logits[0], plain.logits(tokens, plain_silence), atol=1e-4)
+
+
+def test_queries_before_and_after_their_norm_are_two_sites():
+    where = ji.at("blocks.1.attn.hook_q") | ji.at("q", layer=1)
+    model = tiny.load("qwen3")
+    _, generated = model.generate(PROMPTS, max_tokens=1, record=where)
+    assert set(generated) == set(model.record(PROMPTS, where)) == {"q", "q_unnormed"}

@@ -27,7 +27,7 @@ from jaxinterp.cli.settings import (
 from jaxinterp.errors import InputError
 from jaxinterp.files.messages import is_conversation
 from jaxinterp.files.output import prepare_folder
-from jaxinterp.files.owned import SWEEP, check_outputs
+from jaxinterp.files.owned import GRADED_SWEEP, SWEEP, check_outputs
 from jaxinterp.files.prompts import read_prompts
 from jaxinterp.interventions.sites import check_axis
 from jaxinterp.storage.identity import PORTABLE_WEIGHTS, digest, weights_identity
@@ -413,7 +413,7 @@ def run(flags: Flags, *, shard: str | None, memory: str | None, **cluster: Any) 
     if flags.dry_run:
         dry_run.report(planned)
         return
-    check_outputs(out, SWEEP)
+    check_outputs(out, GRADED_SWEEP if settings.metric == "graded" else SWEEP)
     writes, store = hosts.join(**cluster), out / "sweep.zarr"
     if settings.method == "attribution":
         sweep_output.check_replaceable(store)

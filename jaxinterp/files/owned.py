@@ -50,6 +50,7 @@ SWEEP = (
     Output("sweep.csv", _first_line("mean", "effect", "standard_error", "nan_prompts")),
     Output("sweep.png", _PNG, beside="sweep.zarr"),
 )
+GRADED_SWEEP = (*SWEEP, Output("replies.csv", _first_line("prompt", "replies", "statuses")))
 EVAL = (
     Output("prompts.csv", _GRADED),
     Output("prompts.jsonl", _GRADED),

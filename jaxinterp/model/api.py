@@ -766,7 +766,9 @@ class Model(nnx.Module):
         """Give a dict for a selection of several sites, and otherwise the one site's array."""
         if labelled:
             by_site = {site: with_labels(values, codec(self)) for site, values in by_site.items()}
-        return by_site if len(where.sites) > 1 else next(iter(by_site.values()))
+        # `hook_q` and `q` are two sites only in a model that norms its queries.
+        is_one_site = len(where.sites) == len(by_site) == 1
+        return next(iter(by_site.values())) if is_one_site else by_site
 
     def _chat_texts(self, conversations: Any, options: Mapping[str, Any]) -> list[str]:
         """What `Prompts.chat` is made of."""

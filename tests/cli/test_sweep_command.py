@@ -209,7 +209,7 @@ def test_a_wrong_axis_or_site_is_refused_before_a_weight_is_read(
     assert all(word in message for word in words), message
 
 
-def test_a_graded_sweep_writes_its_replies_and_plans_its_run(command, tmp_path):
+def test_a_graded_sweep_writes_its_replies_and_plans_its_run(command, refused, tmp_path):
     (tmp_path / "sums.csv").write_text("prompt,answer\n12+34=,46\n8+61=,69\n50+27=,77\n1+2=,3\n")
     (tmp_path / "graded.toml").write_text(
         "model = 'embedded'\nprompts = 'sums.csv'\nover = 'head'\nmetric = 'graded'\n"
@@ -221,3 +221,7 @@ def test_a_graded_sweep_writes_its_replies_and_plans_its_run(command, tmp_path):
     shares = (replies["statuses"] == "correct").groupby(replies["head"]).mean()
     assert shares.tolist() == cells["mean"].tolist() and "n_cut_off" in cells
     assert 0 < shares.mean() < 1
+
+    assert command("sweep", tmp_path / "graded.toml").status == 0
+    (OUT / "replies.csv").write_text("name,reply\nsurvey,yes\n")
+    assert "did not write it" in refused("sweep", tmp_path / "graded.toml")

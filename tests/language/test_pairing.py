@@ -248,6 +248,9 @@ def test_a_traced_index_takes_the_value_recorded_at_that_index(model):
     close(jax.vmap(lambda head: logits(head, recording))(np.array([2]))[0], logits(2, SOURCE))
     with pytest.raises(ji.InputError, match="which is which"):
         jax.vmap(lambda head: logits(head, 1 * recording))(np.array([2]))
+    some = model.record(SOURCE, ji.at("z", layer=0, head=[2, 0]))
+    with pytest.raises(ji.InputError, match="may be any head"):
+        jax.vmap(lambda heads: logits(heads, some))(np.array([[0, 2]]))
 
 
 def test_the_zeros_of_a_masked_recording_are_refused_after_arithmetic_too(model):

@@ -142,9 +142,12 @@ def _by_stage(data: jax.Array, places: dict[str, Indices], target: Target) -> di
 def _places(value: NamedArray, axis: str, target: Target) -> Indices:
     """For each of the model's layers, heads or neurons, where the values hold it."""
     origin = former_origins(value).get(axis)
-    traced = is_traced(target.region.indices(target.site, axis))
-    if origin is not None and traced and not origin.holds(axis, target.needs(axis)):
-        origin = None  # it cannot serve every index that may come, so it goes by order
+    is_unknown = is_traced(target.region.indices(target.site, axis))
+    if origin is not None and is_unknown and not origin.holds(axis, target.needs(axis)):
+        raise InputError(
+            f"{target.what} were recorded at the {axis}s {origin.indices(axis).tolist()!s:.80}, "
+            f"but a traced {axis}= may be any {axis}. Record them all. {BY_ORDER_ALONE}"
+        )
     if origin is not None and origin_of(value) is not None:
         return _places_by_origin(origin, axis, target)
     by_size = places_by_size(axis, sizes(value)[axis], target.region, target.site, target.what)
