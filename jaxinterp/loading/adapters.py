@@ -42,19 +42,13 @@ MERGE_IT = "Merge it with peft's merge_and_unload(), save the result, and load t
 class Merged:
     """A stored matrix plus `scale * b @ a`, or plus its transpose."""
 
+    name: str
+    shape: tuple[int, ...]
     base: Tensor
     a: Tensor  # [rank, in]
     b: Tensor  # [out, rank]
     scale: float
     inputs_first: bool  # the base is [in, out], as embeddings and GPT-2's matrices are
-
-    @property
-    def name(self) -> str:
-        return self.base.name
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
 
     def factors(self, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
         """Two thin matrices whose product is the change to the matrix as it is stored."""
@@ -87,10 +81,6 @@ class AdapterSettings:
                 f"a variant of LoRA that is not supported. {MERGE_IT}"
             )
 
-    def base_model(self) -> tuple[str, str | None]:
-        """The name and the revision of the model that the adapter was trained on."""
-        return self.config.text("base_model_name_or_path"), self.config.values.get("revision")
-
     def rank(self, module: str) -> int:
         return self._for_module(module, "r", "rank_pattern").count("r", 8)
 
@@ -101,9 +91,7 @@ class AdapterSettings:
 
     def copies(self, module: str) -> bool:
         """Whether peft trained a copy of the module, which then shares no weight with another."""
-        copied = self.config.values.get("modules_to_save", [])
-        if not isinstance(copied, list) or not all(isinstance(name, str) for name in copied):
-            raise self.config.wrong("modules_to_save", "a list of names")
+        copied = self.config.list_of("modules_to_save", str, "a list of names")
         return module.endswith(tuple(copied))
 
     def _for_module(self, module: str, key: str, patterns: str) -> Config:
@@ -193,7 +181,8 @@ class Adapter:
                     f"has {tensor.name} of the shape {tensor.shape}, where the model and a rank "
                     f"of {rank} imply {shape}"
                 )
-        return Merged(base, pair["A"], pair["B"], self.settings.scale(module), inputs_first)
+        scale = self.settings.scale(module)
+        return Merged(base.name, base.shape, base, pair["A"], pair["B"], scale, inputs_first)
 
     def _refusal(self, fault: str) -> InputError:
         return InputError(

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,52 +43,53 @@ class Config:
         return Config({**defaults, **self.values, **dict.fromkeys(self.nulls)}, self.label)
 
     def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        value = self._get(key, default)
-        if type(value) is not int or value < least:
-            raise self.wrong(key, f"a whole number, {least} or more")
-        return value
+        wanted = f"a whole number, {least} or more"
+        return self._get(key, default, wanted, lambda value: type(value) is int and value >= least)
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 <= value < math.inf:
-            raise self.wrong(key, "a number, 0 or more")
-        return float(value)
+        return float(self._get(key, default, "a number, 0 or more", _is_number))
 
     def positive(self, key: str, default: float | None = None) -> float:
         if (value := self.number(key, default)) == 0:
             raise self.wrong(key, "above 0")
         return value
 
+    def limit(self, key: str) -> float | None:
+        """Read a cap or a clip, which is None if the config sets none."""
+        return self.positive(key) if key in self.values else None
+
     def flag(self, key: str, default: bool) -> bool:
-        value = self._get(key, default)
-        if not isinstance(value, bool):
-            raise self.wrong(key, "true or false")
-        return value
+        return self._get(key, default, "true or false", lambda value: isinstance(value, bool))
 
     def text(self, key: str, default: str | None = None) -> str:
-        value = self._get(key, default)
-        if not isinstance(value, str):
-            raise self.wrong(key, "a string")
-        return value
+        return self._get(key, default, "a string", lambda value: isinstance(value, str))
 
     def table(self, key: str) -> dict[str, Any]:
-        value = self._get(key, {})
-        if not isinstance(value, dict):
-            raise self.wrong(key, "an object")
-        return value
+        return self._get(key, {}, "an object", lambda value: isinstance(value, dict))
+
+    def list_of(self, key: str, kind: type, wanted: str) -> list[Any]:
+        """Read a list whose items are all of the type `kind`. `wanted` describes such a list."""
+        items = self._get(key, [], wanted, lambda value: isinstance(value, list))
+        if any(type(item) is not kind for item in items):
+            raise self.wrong(key, wanted)
+        return items
 
     def token_ids(self, key: str) -> tuple[int, ...]:
-        value = self._get(key, [])
-        ids = value if isinstance(value, list) else [value]
-        if not all(type(token) is int for token in ids):
-            raise self.wrong(key, "a token id or a list of them")
-        return tuple(ids)
+        if type(self.values.get(key)) is int:
+            return (self.values[key],)
+        return tuple(self.list_of(key, int, "a token id or a list of them"))
 
     def wrong(self, key: str, wanted: str) -> InputError:
         value = self.values.get(key)
         return InputError(f"{self.label} has {key} = {value!r}, which must be {wanted}.")
 
-    def _get(self, key: str, default: object) -> Any:
+    def _get(self, key: str, default: object, wanted: str, is_valid: Callable[[Any], bool]) -> Any:
         if (value := self.values.get(key, default)) is None:
             raise InputError(f"{self.label} lacks {key!r}. Add it to that file.")
+        if not is_valid(value):
+            raise self.wrong(key, wanted)
         return value
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf

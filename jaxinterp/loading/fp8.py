@@ -45,16 +45,17 @@ def block_of(config: Mapping[str, Any]) -> Block | None:
     settings = Config(Config(config).table("quantization_config"), "The quantization_config")
     if not settings.values:
         return None
-    method, block = settings.values.get("quant_method"), settings.values.get("weight_block_size")
+    method = settings.values.get("quant_method")
     if method != "fp8":
         raise InputError(
             f"The model has quantized weights of the kind {method!r} (quantization_config in its "
             "config), which are not supported. Use its FP8, 16-bit or 32-bit version."
         )
-    is_pair = isinstance(block, list) and len(block) == 2
-    if not is_pair or not all(type(size) is int and size > 0 for size in block or ()):
-        raise settings.wrong("weight_block_size", "two sizes, such as [128, 128]")
-    return tuple(settings.values["weight_block_size"])
+    wanted = "two sizes, such as [128, 128]"
+    block = settings.list_of("weight_block_size", int, wanted)
+    if len(block) != 2 or min(block) < 1:
+        raise settings.wrong("weight_block_size", wanted)
+    return tuple(block)
 
 
 def with_scales(tensors: dict[str, Tensor], block: Block | None, origin: str) -> dict[str, Tensor]:

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from jaxinterp.errors import InputError
 from jaxinterp.loading.config import Config
-from jaxinterp.loading.specs import divide, gated_spec
+from jaxinterp.loading.specs import divide, gated_spec, layer_types
 from jaxinterp.nn.attention import AttentionSettings
 from jaxinterp.nn.delta import DeltaSettings
 from jaxinterp.nn.experts import ExpertSettings
@@ -16,17 +15,8 @@ LAYER_TYPES = ("linear_attention", "full_attention")
 
 def qwen3_5(c: Config) -> Spec:
     c = c.with_defaults(num_key_value_heads=4)
-    layers, period = c.count("num_hidden_layers"), c.count("full_attention_interval", 4)
-    usual = [LAYER_TYPES[(layer + 1) % period == 0] for layer in range(layers)]
-    types = c.values.get("layer_types", usual)
-    if not isinstance(types, list) or len(types) != layers:
-        raise c.wrong("layer_types", f"a list of {layers}")
-    for layer, kind in enumerate(types):
-        if kind not in LAYER_TYPES:
-            raise InputError(
-                f"Layer {layer} has the type {kind!r} in layer_types, which is not supported. Use "
-                f"a model whose layers are {' or '.join(LAYER_TYPES)}."
-            )
+    period = c.count("full_attention_interval", 4)
+    types = layer_types(c, LAYER_TYPES, lambda layer: (layer + 1) % period == 0)
     # transformers never reads this key, and always gates attention.
     if not c.flag("attn_output_gate", True):
         raise c.wrong("attn_output_gate", "true")
@@ -61,9 +51,8 @@ def qwen3_moe(c: Config) -> Spec:
     slides = c.flag("use_sliding_window", False)
     spec = gated_spec(c, eps=1e-6, context=32768, windows=_in_all_layers(c, slides))
     neurons, renormalizes = c.count("moe_intermediate_size", 768), c.flag("norm_topk_prob", False)
-    experts, dense = _experts(c, 128, 8, neurons, renormalizes), c.values.get("mlp_only_layers", [])
-    if not isinstance(dense, list) or not all(type(layer) is int for layer in dense):
-        raise c.wrong("mlp_only_layers", "a list of layers")
+    experts = _experts(c, 128, 8, neurons, renormalizes)
+    dense = c.list_of("mlp_only_layers", int, "a list of layers")
     step = c.count("decoder_sparse_step", 1)
     is_dense = [layer in dense or (layer + 1) % step != 0 for layer in range(spec.layers)]
     return replace(
@@ -76,11 +65,10 @@ def qwen3_moe(c: Config) -> Spec:
 
 def olmoe(c: Config) -> Spec:
     spec = gated_spec(c, eps=1e-5, context=4096)
-    clip = c.positive("clip_qkv") if "clip_qkv" in c.values else None
     return replace(
         spec,
         qk_norm="all_heads",
-        mixers=(replace(_attention(spec), clip=clip),) * spec.layers,
+        mixers=(replace(_attention(spec), clip=c.limit("clip_qkv")),) * spec.layers,
         mlps=(_experts(c, 64, 8, spec.neurons, c.flag("norm_topk_prob", False)),) * spec.layers,
     )
 

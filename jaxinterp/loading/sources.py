@@ -3,7 +3,7 @@
 import hashlib
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -60,30 +60,25 @@ class Folder:
 
 
 @dataclass(frozen=True)
-class Fetched:
-    """A checkpoint whose files are all on this machine."""
-
-    label: str
-    spec: Spec
-    weights: Stored
-    tokenizer: Path | None
-    warning: str | None
-    config: dict[str, Any]  # its config.json, or the text model's part of it
-    end_ids: tuple[int, ...]  # the tokens that its configs name as ending a text
-
-
-@dataclass(frozen=True)
 class LoadPlan:
     """What a source's small files say: all that can be known before a weight is fetched."""
 
     base: Source  # which holds the full weights: another source, for an adapter alone
-    config: dict[str, Any]
-    spec: Spec  # before an adapter changes it
+    config: dict[str, Any]  # its config.json, or the text model's part of it
+    spec: Spec  # of `base`, until an adapter is fetched and changes it
     shards: list[str]  # of `base`
     warning: str | None
     adapter: tuple[adapters.AdapterSettings, str] | None  # with the name of its weight file
     tokenizer: Path | None
-    end_ids: tuple[int, ...]
+    end_ids: tuple[int, ...]  # the tokens that its configs name as ending a text
+
+
+@dataclass(frozen=True)
+class Fetched(LoadPlan):
+    """A checkpoint whose files are all on this machine."""
+
+    label: str
+    weights: Stored
 
 
 def local_folder(name: Name) -> Path | None:
@@ -133,15 +128,10 @@ def fetch(source: Source) -> Fetched:
     # Only now is the cache's copy whole, and fit to replace an earlier one for use offline.
     source.remember()
     found.base.remember()
-    return Fetched(
-        source.label,
-        found.spec if adapter is None else adapter.spec,
-        Stored(paths, adapter, fp8.block_of(found.config)),
-        found.tokenizer,
-        found.warning,
-        found.config,
-        found.end_ids,
-    )
+    if adapter is not None:
+        found = replace(found, spec=adapter.spec)
+    weights = Stored(paths, adapter, fp8.block_of(found.config))
+    return Fetched(**vars(found), label=source.label, weights=weights)
 
 
 def fetch_adapter(source: Source, found: LoadPlan) -> adapters.Adapter | None:
@@ -237,11 +227,11 @@ def _choose_adapter(source: Source) -> tuple[adapters.AdapterSettings, str] | No
 
 
 def _open_base(adapter: adapters.AdapterSettings) -> Source:
-    name, revision = adapter.base_model()
+    name = adapter.config.text("base_model_name_or_path")
     lead = f"{adapter.origin} is an adapter for {name}"
     fix = f"base_model_name_or_path in its {adapters.CONFIG_FILE}"
     try:
-        base = open_source(name, revision)
+        base = open_source(name, adapter.config.values.get("revision"))
     except InputError as error:
         raise type(error)(f"{lead}, which does not load. {error} Or correct {fix}.") from None
     if adapters.CONFIG_FILE in base.files:

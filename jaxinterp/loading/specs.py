@@ -61,10 +61,8 @@ def olmo2(c: Config) -> Spec:
 
 
 def olmo3(c: Config) -> Spec:
-    windows, tables = (
-        sliding_windows(c, lambda layer: layer % 4 != 3),
-        Config(c.table("rope_parameters")),
-    )
+    windows = sliding_windows(c, lambda layer: layer % 4 != 3)
+    tables = Config(c.table("rope_parameters"))
     if any(windows) and "rope_theta" not in tables.table("sliding_attention"):
         _require_as_read(c, "rope_theta", 5e5, "rope_parameters of each kind of layer")
     spec = gated_spec(c, eps=1e-5, context=2048, windows=windows, theta=5e5, scale_windows=False)
@@ -109,11 +107,8 @@ def gemma3(c: Config) -> Spec:
 
 def _as_gemma(c: Config, spec: Spec) -> Spec:
     """What Gemma 2 and Gemma 3 change in a Llama."""
-
-    def cap(key: str) -> float | None:
-        return c.positive(key) if key in c.values else None
-
-    scale, score_cap = c.positive("query_pre_attn_scalar") ** -0.5, cap("attn_logit_softcapping")
+    scale = c.positive("query_pre_attn_scalar") ** -0.5
+    score_cap = c.limit("attn_logit_softcapping")
     layers = (mixer for mixer in spec.mixers if isinstance(mixer, AttentionSettings))
     return replace(
         spec,
@@ -122,7 +117,7 @@ def _as_gemma(c: Config, spec: Spec) -> Spec:
         wiring="sandwich",
         gains_less_one=True,
         embed_scale=spec.width**0.5,
-        logit_cap=cap("final_logit_softcapping"),
+        logit_cap=c.limit("final_logit_softcapping"),
     )
 
 
@@ -243,9 +238,8 @@ def gated_spec(
         else:
             settings = _rope_table_by_kind(c, base, sliding=sliding)
         for part in (c, Config(settings)):
-            if part.number(ROTATED, 1) > 1 or (
-                rotated_share is None and part.number(ROTATED, 1) < 1
-            ):
+            share = part.number(ROTATED, 1)
+            if share > 1 or (rotated_share is None and share < 1):
                 raise part.wrong(ROTATED, "at most 1" if rotated_share else "1 in this family")
         rotated = int(head_dim * Config(settings).number(ROTATED, 1))
         return AttentionSettings(head_dim**-0.5, make_rope(settings, rotated, context), window)
@@ -319,12 +313,24 @@ def _qwen_windows(c: Config) -> list[int | None]:
 
 
 def sliding_windows(c: Config, slides_by_default: Callable[[int], bool]) -> list[int | None]:
-    layers, kinds = c.count("num_hidden_layers"), LAYER_KINDS
     window = None if "sliding_window" in c.nulls else c.count("sliding_window", 4096)
-    types = c.values.get("layer_types", [kinds[slides_by_default(i)] for i in range(layers)])
-    if not isinstance(types, list) or len(types) != layers or any(t not in kinds for t in types):
-        raise c.wrong("layer_types", f"a list of {layers}, each {' or '.join(kinds)}")
+    types = layer_types(c, LAYER_KINDS, slides_by_default)
     return [window if kind == "sliding_attention" else None for kind in types]
+
+
+def layer_types(c: Config, kinds: tuple[str, str], is_second: Callable[[int], bool]) -> list[str]:
+    """List which of two `kinds` each layer is. `is_second` decides where the config does not."""
+    layers = c.count("num_hidden_layers")
+    types = c.values.get("layer_types", [kinds[is_second(layer)] for layer in range(layers)])
+    if not isinstance(types, list) or len(types) != layers:
+        raise c.wrong("layer_types", f"a list of {layers}, each {' or '.join(kinds)}")
+    for layer, kind in enumerate(types):
+        if kind not in kinds:
+            raise InputError(
+                f"Layer {layer} has the type {kind!r} in layer_types, which is not supported. Use "
+                f"a model whose layers are {' or '.join(kinds)}."
+            )
+    return types
 
 
 def _activation(c: Config, key: str, default: str) -> Any:
