@@ -32,6 +32,7 @@ from jaxinterp.nn.spec import Spec, outer_shapes
 
 Shape = tuple[int, ...]
 OnHost = Callable[[Index], np.ndarray]  # gives the part of a weight that a device needs
+MakeWeights = Callable[[list["WeightPlace"]], Iterable[Any]]  # gives one weight for each place
 THREADS = min(16, os.cpu_count() or 1)
 
 
@@ -65,24 +66,16 @@ class Loaded(NamedTuple):
 
 
 def load_model(
-    name: sources.Name, revision: str | None, dtype: DTypeLike, mesh: Mesh | None
+    name: sources.Name,
+    revision: str | None = None,
+    dtype: DTypeLike = "float32",
+    mesh: Mesh | None = None,
 ) -> Loaded:
     """Everything that a hub id, a folder or "embedded" holds."""
     check_dtype(dtype)
     files = sources.fetch(sources.open_source(name, revision))
     tokenizer = load_tokenizer(files.tokenizer)
     return Loaded(read_network(files, dtype, mesh), tokenizer, files.end_ids, files.config)
-
-
-def load_network(
-    name: sources.Name,
-    *,
-    revision: str | None = None,
-    dtype: DTypeLike = "float32",
-    mesh: Mesh | None = None,
-) -> tuple[Network, Any]:
-    """The weights and the tokenizer alone, for work that generates no text."""
-    return load_model(name, revision, dtype, mesh)[:2]
 
 
 def read_network(files: sources.Fetched, dtype: DTypeLike | Mixed, mesh: Mesh | None) -> Network:
@@ -106,7 +99,7 @@ def read_network(files: sources.Fetched, dtype: DTypeLike | Mixed, mesh: Mesh | 
         parts = {key: stored.read(layer, name, index, kind) for key, index in distinct.items()}
         return lambda index: parts[_bounds(index, shape)]
 
-    return _network(files.spec, asked, mesh, _on_devices(_places(files.spec, mesh), read))
+    return _network(files.spec, asked, mesh, functools.partial(_on_devices, read))
 
 
 def describe(name: sources.Name, *, revision: str | None = None) -> Description:
@@ -157,22 +150,14 @@ def random_network(
 
     def draw(place: WeightPlace) -> OnHost:
         layer, name, shape, _ = place
-        value = random_weight(seed, layer, name, shape, kind)
+        value = np.full(shape, name.endswith("norm"), kind)
+        if len(shape) >= 2:
+            rng = np.random.default_rng([seed, zlib.crc32(f"{layer}.{name}".encode())])
+            for rows in np.array_split(value.reshape(-1, shape[-1]), -(-value.size // 2**20)):
+                rows[:] = 0.02 * rng.standard_normal(rows.shape, np.float32)
         return lambda index: value[index]
 
-    return _network(spec, asked, mesh, _on_devices(_places(spec, mesh), draw))
-
-
-def random_weight(
-    seed: int, layer: int | None, name: str, shape: Shape, dtype: np.dtype
-) -> np.ndarray:
-    """One weight of `random_network`."""
-    value = np.full(shape, name.endswith("norm"), dtype)
-    if len(shape) >= 2:
-        rng = np.random.default_rng([seed, zlib.crc32(f"{layer}.{name}".encode())])
-        for rows in np.array_split(value.reshape(-1, shape[-1]), -(-value.size // 2**20)):
-            rows[:] = 0.02 * rng.standard_normal(rows.shape, np.float32)
-    return value
+    return _network(spec, asked, mesh, functools.partial(_on_devices, draw))
 
 
 def abstract_network(
@@ -185,11 +170,11 @@ def abstract_network(
     """Shapes and shardings with nothing allocated. Mixed weights are of the type `published`."""
     asked = check_dtype(dtype)
     kind = jnp.dtype(published) if asked is Mixed.mixed else asked
-    weights = [
-        (place, jax.ShapeDtypeStruct(place.shape, kind, sharding=place.sharding))
-        for place in _places(spec, mesh)
-    ]
-    return _network(spec, asked, mesh, weights)
+
+    def describe_weight(place: WeightPlace) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(place.shape, kind, sharding=place.sharding)
+
+    return _network(spec, asked, mesh, functools.partial(map, describe_weight))
 
 
 def check_dtype(dtype: DTypeLike | Mixed) -> np.dtype | Mixed:
@@ -208,40 +193,31 @@ def check_dtype(dtype: DTypeLike | Mixed) -> np.dtype | Mixed:
     return kind
 
 
-def _places(spec: Spec, mesh: Mesh | None) -> list[WeightPlace]:
-    groups: dict[int | None, dict[str, Shape]] = {None: outer_shapes(spec)}
-    groups |= {layer: block_shapes(spec, layer) for layer in range(spec.layers)}
-    return [
+def _network(spec: Spec, dtype: np.dtype | Mixed, mesh: Mesh | None, make: MakeWeights) -> Network:
+    shapes: dict[int | None, dict[str, Shape]] = {None: outer_shapes(spec)}
+    shapes |= {layer: block_shapes(spec, layer) for layer in range(spec.layers)}
+    places = [
         WeightPlace(layer, name, shape, weight_sharding(mesh, spec, name, layer))
-        for layer, shapes in groups.items()
-        for name, shape in shapes.items()
+        for layer in shapes
+        for name, shape in shapes[layer].items()
     ]
-
-
-def _network(
-    spec: Spec,
-    dtype: np.dtype | Mixed,
-    mesh: Mesh | None,
-    weights: Iterable[tuple[WeightPlace, Any]],
-) -> Network:
-    outer: dict[str, Any] = {}
-    blocks: tuple[dict[str, Any], ...] = tuple({} for _ in range(spec.layers))
-    for place, weight in weights:
-        group = outer if place.layer is None else blocks[place.layer]
-        group[place.name] = weight
-    return Network(outer, blocks, spec, mesh, mixed=dtype is Mixed.mixed)
+    weights: dict[int | None, dict[str, Any]] = {layer: {} for layer in shapes}
+    for place, weight in zip(places, make(places), strict=True):
+        weights[place.layer][place.name] = weight
+    outer, *blocks = weights.values()
+    return Network(outer, tuple(blocks), spec, mesh, mixed=dtype is Mixed.mixed)
 
 
 def _on_devices(
-    places: list[WeightPlace], prepare: Callable[[WeightPlace], OnHost]
-) -> Iterator[tuple[WeightPlace, jax.Array]]:
+    prepare: Callable[[WeightPlace], OnHost], places: list[WeightPlace]
+) -> Iterator[jax.Array]:
     """Prepare weights on the host in parallel, and move each to its devices in turn.
 
     The threads work only a few weights ahead, which bounds the host's memory. They make no JAX
     arrays, since JAX's default device and 64-bit mode may be set for the caller's thread alone.
     """
 
-    def move(place: WeightPlace, prepared: Future[OnHost]) -> tuple[WeightPlace, jax.Array]:
+    def move(place: WeightPlace, prepared: Future[OnHost]) -> jax.Array:
         part = prepared.result()
         whole = tuple(slice(None) for _ in place.shape)
         if place.sharding is None:
@@ -250,7 +226,7 @@ def _on_devices(
             weight = jax.make_array_from_callback(
                 place.shape, place.sharding, lambda index: part(index or whole)
             )
-        return place, weight.block_until_ready()
+        return weight.block_until_ready()
 
     pool = ThreadPoolExecutor(THREADS)
     pending: deque[tuple[WeightPlace, Future[OnHost]]] = deque()

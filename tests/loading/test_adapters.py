@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxinterp as ji
 from jaxinterp.loading import sources
-from jaxinterp.loading.networks import describe, load_network
+from jaxinterp.loading.networks import describe, load_model
 from jaxinterp.loading.weights import WeightFiles
 
 ADAPTERS = tiny.REFERENCES / "adapters"
@@ -67,14 +67,12 @@ def test_an_adapter_on_the_hub_loads_and_then_works_offline(tmp_path, monkeypatc
 
 
 def test_a_merged_weight_is_not_rounded_in_mixed_and_is_with_a_warning_in_bfloat16(tmp_path):
-    wide, mixed = (
-        load_network(copy("patterns", tmp_path), dtype=d)[0] for d in ("float32", "mixed")
-    )
+    wide, mixed = (load_model(copy("patterns", tmp_path), dtype=d)[0] for d in ("float32", "mixed"))
     assert (mixed.blocks[0]["q"].dtype, mixed.blocks[0]["k"].dtype) == (np.float32, np.float16)
     for ours, expected in zip(jax.tree.leaves(mixed), jax.tree.leaves(wide), strict=True):
         np.testing.assert_array_equal(ours, expected)
     with pytest.warns(UserWarning, match="rounds its smaller changes away"):
-        load_network(tmp_path, dtype="bfloat16")
+        load_model(tmp_path, dtype="bfloat16")
 
 
 @pytest.mark.parametrize("name", ["fused-by-head", "fan-in-fan-out", "patterns"])

@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 import jaxinterp as ji
 from jaxinterp.loading.hub import list_revisions
-from jaxinterp.loading.networks import card_spec, describe, load_network
+from jaxinterp.loading.networks import card_spec, describe, load_model
 
 
 @pytest.fixture
@@ -21,28 +21,28 @@ def hub(monkeypatch, tmp_path):
 
 
 def test_a_revision_is_fetched_once_and_then_works_offline(hub, monkeypatch):
-    first = load_network(REPO, revision="step1")[0]
+    first = load_model(REPO, revision="step1")[0]
     assert first.spec.family == "gpt2"
-    load_network(REPO, revision="step1")
+    load_model(REPO, revision="step1")
     assert hub.downloads == [("step1", "config.json"), ("step1", "model.safetensors")]
     hub.failure = 503, ""
     with pytest.warns(UserWarning, match="cached copy"):
-        load_network(REPO, revision="step1")
+        load_model(REPO, revision="step1")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    again = load_network(REPO, revision="step1")[0]
+    again = load_model(REPO, revision="step1")[0]
     np.testing.assert_array_equal(again.outer["embed"], first.outer["embed"])
 
 
 def test_a_branch_that_has_moved_is_fetched_again(hub):
-    assert load_network(REPO)[0].spec.family == "llama"
+    assert load_model(REPO)[0].spec.family == "llama"
     hub.add("main", tiny.folder("qwen2"))
-    assert load_network(REPO)[0].spec.family == "qwen2"
+    assert load_model(REPO)[0].spec.family == "qwen2"
 
 
 def test_describing_fetches_no_weight_and_counts_what_is_missing(hub):
     assert describe(REPO).download_bytes == len(hub.revisions["main"]["model.safetensors"])
     assert hub.downloads == [("main", "config.json")]
-    load_network(REPO)
+    load_model(REPO)
     assert describe(REPO).download_bytes == 0
 
 
@@ -54,46 +54,46 @@ def test_a_card_describes_a_known_model_that_the_hub_withholds(hub):
 
 def test_gated_missing_and_unreachable_models_are_told_apart(hub):
     with pytest.raises(ji.InputError, match=r"'lab/other' was not found.*spelling"):
-        load_network("lab/other")
+        load_model("lab/other")
     with pytest.raises(ji.InputError, match="no revision 'step7'"):
-        load_network(REPO, revision="step7")
+        load_model(REPO, revision="step7")
     hub.failure = 403, "GatedRepo"
     with pytest.raises(ji.InputError, match=r"is gated.*hf auth login"):
-        load_network(REPO)
+        load_model(REPO)
     hub.shutdown()
     hub.server_close()
     with pytest.raises(ji.InputError, match=r"unreachable.*local folder"):
-        load_network(REPO)
+        load_model(REPO)
 
 
 @pytest.mark.parametrize("hiccups", [[429], [502], [503, 504, 500], [None]])
 def test_a_busy_hub_is_asked_again(hub, hiccups):
     hub.hiccups = list(hiccups)
-    assert load_network(REPO)[0].spec.family == "llama"
+    assert load_model(REPO)[0].spec.family == "llama"
     hub.hiccups = list(hiccups)
     assert list_revisions(REPO).keys() == {"main", "step1"}
 
 
 @pytest.mark.parametrize("attempt", ["dry run", "failed load"])
 def test_a_newer_commit_that_is_not_fetched_leaves_the_cache_usable(hub, monkeypatch, attempt):
-    load_network(REPO)
+    load_model(REPO)
     hub.add("main", tiny.folder("qwen2"))
     if attempt == "dry run":
         assert describe(REPO).spec.family == "qwen2"
     else:
         del hub.revisions["main"]["model.safetensors"]
         with pytest.raises(ji.InputError, match="no weights"):
-            load_network(REPO)
+            load_model(REPO)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert load_network(REPO)[0].spec.family == "llama"
+    assert load_model(REPO)[0].spec.family == "llama"
 
 
 def test_a_commit_that_lands_between_two_downloads_changes_nothing(hub, monkeypatch):
     hub.pushes["config.json"] = hub.revisions["step1"]
-    assert load_network(REPO)[0].spec.family == "llama"
+    assert load_model(REPO)[0].spec.family == "llama"
     assert not hub.pushes
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert load_network(REPO)[0].spec.family == "llama"
+    assert load_model(REPO)[0].spec.family == "llama"
 
 
 def test_shards_on_the_hub_win_over_a_single_file_with_a_warning(hub):
@@ -102,4 +102,4 @@ def test_shards_on_the_hub_win_over_a_single_file_with_a_warning(hub):
     files["model.safetensors"] = hub.revisions["step1"]["model.safetensors"]
     files["model.safetensors.index.json"] = b'{"weight_map": {"any": "shard.safetensors"}}'
     with pytest.warns(UserWarning, match="Using the shards"):
-        assert load_network(REPO)[0].spec.family == "llama"
+        assert load_model(REPO)[0].spec.family == "llama"

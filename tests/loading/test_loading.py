@@ -25,7 +25,7 @@ from jaxinterp.loading.networks import (
     abstract_network,
     card_spec,
     describe,
-    load_network,
+    load_model,
     random_network,
 )
 from jaxinterp.loading.steps import order_steps
@@ -61,7 +61,7 @@ def write_shards(folder, weights):
 
 
 def assert_loads_as(folder, name):
-    ours, expected = load_network(folder)[0], load_network(tiny.folder(name))[0]
+    ours, expected = load_model(folder)[0], load_model(tiny.folder(name))[0]
     jax.tree.map(np.testing.assert_array_equal, ours, expected)
 
 
@@ -176,12 +176,12 @@ def test_a_config_saved_on_windows_loads(tmp_path, encoding):
 def test_a_bad_weight_is_refused_by_name(tmp_path, change, message):
     change(weights := weights_of("llama"))
     with pytest.raises(ji.InputError, match=message):
-        load_network(write(tmp_path, "llama", weights))
+        load_model(write(tmp_path, "llama", weights))
 
 
 def test_a_tied_config_with_another_unembedding_is_refused(tmp_path):
     with pytest.raises(ji.InputError, match=r"lm_head\.weight differs"):
-        load_network(write(tmp_path, "llama", weights_of("llama"), tie_word_embeddings=True))
+        load_model(write(tmp_path, "llama", weights_of("llama"), tie_word_embeddings=True))
 
 
 @pytest.mark.parametrize(
@@ -198,17 +198,17 @@ def test_a_file_cut_anywhere_is_refused(tmp_path, name, original, file):
     for length in [0, 5, *np.random.default_rng(0).integers(len(data) - 200, size=20)]:
         (tmp_path / file).write_bytes(data[:length])
         with pytest.raises(ji.InputError, match=f"{file} is damaged"):
-            load_network(tmp_path)
+            load_model(tmp_path)
 
 
 def test_a_truncated_weight_and_an_lfs_pointer_are_named(tmp_path):
     path = write(tmp_path, "llama", weights_of("llama")) / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ji.InputError, match=r"model\.norm\.weight is truncated"):
-        load_network(tmp_path)
+        load_model(tmp_path)
     path.write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(ji.InputError, match="git lfs pull"):
-        load_network(tmp_path)
+        load_model(tmp_path)
 
 
 def test_shards_load_unless_a_single_file_beside_them_differs(tmp_path):
@@ -217,11 +217,11 @@ def test_shards_load_unless_a_single_file_beside_them_differs(tmp_path):
     assert_loads_as(tmp_path, "llama")
     assert_loads_as(write(tmp_path, "llama", weights), "llama")
     with pytest.raises(ji.InputError, match=r"both model\.safetensors and the shards"):
-        load_network(write(tmp_path, "llama", weights | {UP: 2 * weights[UP]}))
+        load_model(write(tmp_path, "llama", weights | {UP: 2 * weights[UP]}))
     (tmp_path / "model-1.safetensors").unlink()
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(ji.InputError, match=r"lacks model-1\.safetensors"):
-        load_network(tmp_path)
+        load_model(tmp_path)
 
 
 def test_pickled_shards_beside_a_different_safetensors_file_are_refused(tmp_path):
@@ -229,7 +229,7 @@ def test_pickled_shards_beside_a_different_safetensors_file_are_refused(tmp_path
     weights = weights_of("gpt_neox")
     assert_loads_as(write(tmp_path, "gpt_neox", weights), "gpt_neox")
     with pytest.raises(ji.InputError, match="different weights"):
-        load_network(write(tmp_path, "gpt_neox", {key: 2 * w for key, w in weights.items()}))
+        load_model(write(tmp_path, "gpt_neox", {key: 2 * w for key, w in weights.items()}))
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3-multimodal"])
@@ -238,7 +238,7 @@ def test_the_weights_that_the_config_names_are_the_ones_read(tmp_path, name, fil
     weights = weights_of(name)
     write(tmp_path, name, {key: 2 * w for key, w in weights.items()}, transformers_weights=file)
     with pytest.raises(ji.InputError, match=f"lacks {file}, which transformers_weights"):
-        load_network(tmp_path)
+        load_model(tmp_path)
     save_file(weights, tmp_path / "trained.safetensors")
     index = {"weight_map": dict.fromkeys(weights, "trained.safetensors")}
     (tmp_path / "trained.safetensors.index.json").write_text(json.dumps(index))
@@ -256,7 +256,7 @@ def test_a_single_file_stands_in_for_deleted_shards_with_a_warning(tmp_path, del
 
 
 def test_weights_are_read_in_parallel_and_only_a_few_ahead(monkeypatch):
-    expected, read, put = load_network(tiny.folder("llama"))[0], tensors.Tensor.read, jax.device_put
+    expected, read, put = load_model(tiny.folder("llama"))[0], tensors.Tensor.read, jax.device_put
     both, started, ahead = threading.Barrier(2, timeout=30), [], []
 
     def reading(tensor, *arguments):
@@ -272,13 +272,13 @@ def test_weights_are_read_in_parallel_and_only_a_few_ahead(monkeypatch):
     monkeypatch.setattr(networks, "THREADS", 2)
     monkeypatch.setattr(tensors.Tensor, "read", reading)
     monkeypatch.setattr(jax, "device_put", putting)
-    jax.tree.map(np.testing.assert_array_equal, load_network(tiny.folder("llama"))[0], expected)
+    jax.tree.map(np.testing.assert_array_equal, load_model(tiny.folder("llama"))[0], expected)
     assert len(ahead) == 30 and max(ahead) <= 5
 
 
 def test_float64_holds_when_only_the_callers_thread_has_it_on():
     with jax.enable_x64():
-        assert load_network(tiny.folder("llama"), dtype="float64")[0].dtype == np.float64
+        assert load_model(tiny.folder("llama"), dtype="float64")[0].dtype == np.float64
 
 
 def test_a_legacy_pickle_with_shared_storage_loads(tmp_path):
@@ -304,22 +304,22 @@ def test_a_pickle_that_names_a_function_is_refused_and_never_run(tmp_path, zippe
     else:
         path.write_bytes(data)
     with pytest.raises(ji.InputError, match="mkdir, which is not a plain tensor"):
-        load_network(tmp_path)
+        load_model(tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("name", ["gpt_neox", "gpt2", "llama"])
 def test_slabs_of_any_size_give_the_same_weights(monkeypatch, name):
-    expected = load_network(tiny.folder(name))[0]
+    expected = load_model(tiny.folder(name))[0]
     monkeypatch.setattr(tensors, "SLAB", 100)
-    jax.tree.map(np.testing.assert_array_equal, load_network(tiny.folder(name))[0], expected)
+    jax.tree.map(np.testing.assert_array_equal, load_model(tiny.folder(name))[0], expected)
 
 
 def test_bfloat16_is_read_and_given_on_request(tmp_path):
-    rounded = load_network(tiny.folder("llama"), dtype="bfloat16")[0]
+    rounded = load_model(tiny.folder("llama"), dtype="bfloat16")[0]
     assert {leaf.dtype.name for leaf in jax.tree.leaves(rounded)} == {"bfloat16"}
     stored = {key: value.astype(jnp.bfloat16) for key, value in weights_of("llama").items()}
-    widened = load_network(write(tmp_path, "llama", stored))[0]
+    widened = load_model(write(tmp_path, "llama", stored))[0]
     assert widened.dtype == np.float32
     np.testing.assert_array_equal(widened.blocks[1]["up"], stored[UP].T.astype(np.float32))
     np.testing.assert_array_equal(rounded.blocks[1]["up"], stored[UP].T)
@@ -340,7 +340,7 @@ def test_bfloat16_is_read_and_given_on_request(tmp_path):
 )
 def test_bad_arguments_are_refused(name, options, message):
     with pytest.raises(ji.InputError, match=message):
-        load_network(name, **options)
+        load_model(name, **options)
 
 
 def test_a_folder_is_described_without_a_download():
@@ -351,7 +351,7 @@ def test_mixed_keeps_each_weight_in_its_published_type(tmp_path):
     stored = {key: value.astype(jnp.bfloat16) for key, value in weights_of("llama").items()}
     stored[UP] = weights_of("llama")[UP].astype(np.float16)
     stored["model.norm.weight"] = stored["model.norm.weight"].astype(np.float64)
-    mixed = load_network(write(tmp_path, "llama", stored), dtype="mixed")[0]
+    mixed = load_model(write(tmp_path, "llama", stored), dtype="mixed")[0]
     assert mixed.dtype_name == "mixed" and mixed.dtype == np.float32
     kinds = (
         mixed.blocks[0]["up"].dtype,
@@ -359,7 +359,7 @@ def test_mixed_keeps_each_weight_in_its_published_type(tmp_path):
         mixed.outer["final_norm"].dtype,
     )
     assert kinds == (jnp.bfloat16, np.float16, np.float32)
-    wide = load_network(tmp_path)[0]
+    wide = load_model(tmp_path)[0]
     for ours, expected in zip(jax.tree.leaves(mixed), jax.tree.leaves(wide), strict=True):
         np.testing.assert_array_equal(np.asarray(ours, np.float32), expected)
 
@@ -417,12 +417,12 @@ def test_steps_are_ordered_by_stage_and_then_by_number():
 
 PEAK = """
 import sys, jax
-from jaxinterp.loading.networks import load_network
+from jaxinterp.loading.networks import load_model
 def read(key):
     return 1024 * int(open("/proc/self/status").read().split(key)[1].split()[0])
 jax.device_put(1.0)
 before = read("VmRSS:")
-network, _ = load_network(sys.argv[1], dtype="bfloat16")
+network = load_model(sys.argv[1], dtype="bfloat16").network
 assert not {"torch", "transformers"} & sys.modules.keys()
 print((read("VmHWM:") - before) / sum(leaf.nbytes for leaf in jax.tree.leaves(network)))
 """

@@ -9,7 +9,7 @@ import tiny
 
 import jaxinterp as ji
 from jaxinterp.loading.families import make_spec
-from jaxinterp.loading.networks import card_spec, load_network
+from jaxinterp.loading.networks import card_spec, load_model
 from jaxinterp.nn import transformer
 from jaxinterp.nn.context import Context, Visibility
 from jaxinterp.nn.site import Tap
@@ -39,7 +39,7 @@ def forward(network, tokens):
 @pytest.mark.parametrize("name", tiny.FAMILIES + tiny.VARIANTS)
 def test_every_layer_and_the_logits_match_transformers(name):
     reference = np.load(tiny.folder(name) / "reference.npz")
-    logits, streams, _ = forward(load_network(tiny.folder(name))[0], reference["tokens"])
+    logits, streams, _ = forward(load_model(tiny.folder(name))[0], reference["tokens"])
     for layer, (ours, theirs) in enumerate(zip(streams, reference["streams"], strict=True)):
         np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0, err_msg=f"after layer {layer}")
     print(
@@ -60,7 +60,7 @@ def test_older_and_newer_spellings_give_the_same_spec(name):
 
 def test_huge_scores_never_let_a_token_see_later_ones():
     folder = tiny.folder("gpt_neox-huge-scores")
-    network, tokens = load_network(folder)[0], np.load(folder / "reference.npz")["tokens"]
+    network, tokens = load_model(folder)[0], np.load(folder / "reference.npz")["tokens"]
     logits, _, scores = forward(network, tokens)
     assert np.min(np.array(scores)[:, :, 0]) < -1e5 and np.max(scores) > 65504
     changed = np.concatenate([tokens[:, :1], (tokens[:, 1:] + 1) % 101], 1)
