@@ -91,11 +91,6 @@ def uses_own_cache() -> bool:
 
 
 def _own_cache() -> Path:
-    return _user_cache() / "jaxinterp" / "compiled"
-
-
-def _user_cache() -> Path:
     chosen = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
-    if chosen:
-        return Path(chosen)
-    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
+    usual = "Library/Caches" if sys.platform == "darwin" else ".cache"
+    return Path(chosen or Path.home() / usual, "jaxinterp", "compiled")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import csv
-import io
 import os
 import re
 import shutil
@@ -133,9 +132,8 @@ def write_atomic(path: str | Path, content: bytes | str) -> None:
 
 def write_figure(figure: Figure, path: str | Path) -> None:
     """Save a figure in the format that the path's suffix names."""
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format=Path(path).suffix[1:], dpi=150)
-    write_atomic(path, buffer.getvalue())
+    with replacing_folder(Path(path)) as scratch:
+        figure.savefig(scratch, format=Path(path).suffix[1:], dpi=150)
 
 
 def write_csv(frame: pd.DataFrame, path: str | Path) -> None:

@@ -88,7 +88,10 @@ def _apply_template(
 
 
 def _with_fixed_date(template: str) -> str:
-    """A template whose calls for today's date give one day, so that every run has the same text."""
+    """A template whose calls for today's date give one day, so that every run has the same text.
+
+    The calls are rewritten because transformers passes a template only data, never a function.
+    """
     call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
     template = re.sub(call, lambda match: repr(_FIXED_DATE.strftime(match[2])), template)
     if "strftime_now(" in template:

@@ -17,13 +17,8 @@ class _Kind(NamedTuple):
     itemsize: int
 
 
-class _Storage(NamedTuple):
-    key: str
-    kind: _Kind
-
-
 class _View(NamedTuple):
-    storage: _Storage
+    storage: str  # its key
     start: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -45,7 +40,7 @@ KINDS = {
     "ByteStorage": _Kind("U8", 1),
     "BoolStorage": _Kind("BOOL", 1),
 }
-Extents = dict[str, tuple[int, int]]  # where each storage starts and ends in the file
+Extents = dict[str, tuple[_Kind, int, int]]  # each storage's type, start and end in the file
 
 
 class _Unpickler(pickle.Unpickler):
@@ -70,20 +65,18 @@ class _Unpickler(pickle.Unpickler):
             "Use a copy of the model in safetensors format."
         )
 
-    def persistent_load(self, pid: Any) -> _Storage:
+    def persistent_load(self, pid: Any) -> str:
         _, kind, key, _, _, *view_of_storage = pid
         if any(view_of_storage):
             raise pickle.UnpicklingError("a storage is a view of another")
         self.kinds[key] = kind
-        return _Storage(key, kind)
+        return key
 
 
 def read_tensors(path: Path) -> list[Tensor]:
     """The tensors in a file of either format."""
-    return read_pickle(path) if path.suffix == ".bin" else read_safetensors(path)
-
-
-def read_pickle(path: Path) -> list[Tensor]:
+    if path.suffix != ".bin":
+        return read_safetensors(path)
     state = read_saved_dict(path)
     for name, value in state.items():
         if not isinstance(name, str) or not isinstance(value, Tensor):
@@ -100,7 +93,7 @@ def read_saved_dict(path: Path) -> dict[Any, Any]:
     def located(name: str, value: Any) -> Any:
         if not isinstance(value, _View):
             return value
-        (start, end), kind = extents[value.storage.key], value.storage.kind
+        kind, start, end = extents[value.storage]
         offset = start + value.start * kind.itemsize
         tensor = Tensor(name, path, offset, kind.name, tuple(value.shape), tuple(value.strides))
         tensor.check(min(end, size))
@@ -134,12 +127,12 @@ def _read_zip(file: IO[bytes], path: Path) -> tuple[Any, Extents]:
         unpickler = _Unpickler(data, path)
         state = unpickler.load()
     extents = {}
-    for key in unpickler.kinds:
+    for key, kind in unpickler.kinds.items():
         info = members[f"data/{key}"]
         # The local header has padding of its own, which the central directory does not give.
         file.seek(info.header_offset + 26)
         start = info.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-        extents[key] = start, start + info.file_size
+        extents[key] = kind, start, start + info.file_size
     return state, extents
 
 
@@ -153,6 +146,6 @@ def _read_legacy(file: IO[bytes], path: Path) -> tuple[Any, Extents]:
     extents = {}
     for key in _Unpickler(file, path).load():
         length = int.from_bytes(file.read(8), "little") * unpickler.kinds[key].itemsize
-        extents[key] = file.tell(), file.tell() + length
+        extents[key] = unpickler.kinds[key], file.tell(), file.tell() + length
         file.seek(length, 1)
     return state, extents

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hf
 import jax
 import numpy as np
 import safetensors.numpy
@@ -82,26 +83,18 @@ def _updated(config: Mapping[str, Any], network: Network) -> dict[str, Any]:
     }
 
 
-def _write_weights(folder: Path, tensors: Mapping[str, Outgoing]) -> None:
-    shards: list[list[str]] = [[]]
-    filled = 0
-    for name, tensor in tensors.items():
-        if filled and filled + tensor.n_bytes > SHARD_BYTES:
-            shards.append([])
-            filled = 0
-        shards[-1].append(name)
-        filled += tensor.n_bytes
-    if len(shards) == 1:
-        _write_shard(folder / "model.safetensors", tensors)
-        return
-    places: dict[str, str] = {}
-    for number, names in enumerate(shards, start=1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+def _write_weights(folder: Path, tensors: dict[str, Outgoing]) -> None:
+    split = hf.split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.n_bytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
         _write_shard(folder / file, {name: tensors[name] for name in names})
-        places |= dict.fromkeys(names, file)
-    total = sum(tensor.n_bytes for tensor in tensors.values())
-    index = {"metadata": {"total_size": total}, "weight_map": places}
-    _write_json(folder / "model.safetensors.index.json", index)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        _write_json(folder / "model.safetensors.index.json", index)
 
 
 def _write_shard(path: Path, tensors: Mapping[str, Outgoing]) -> None:
