@@ -39,7 +39,7 @@ def digest(value: object) -> str:
 
     A function's content is its code, defaults and closure, and the globals that it reads.
     """
-    return _Hasher()(value)[:20]
+    return _hash(value)[:20]
 
 
 def weights_digest(network: Network) -> str:
@@ -93,51 +93,47 @@ def _reduce(array: jax.Array) -> jax.Array:
     return jnp.sum(mixed ^ (mixed >> 16), dtype=jnp.uint32)
 
 
-class _Hasher:
-    def __init__(self) -> None:
-        self._open: list[int] = []
+def _hash(value: Any, enclosing: tuple[int, ...] = ()) -> str:
+    """Hash a value. `enclosing` has the ids of the values that hold it, outermost first."""
+    if type(value) in _ATOMS:
+        return _sha(f"{type(value).__name__} {value!r}".encode())
+    if id(value) in enclosing:
+        return _sha(f"cycle {enclosing.index(id(value))}".encode())
+    enclosing = (*enclosing, id(value))
+    kind, *parts = _parts(value, enclosing)
+    hashes = map(functools.partial(_hash, enclosing=enclosing), parts)
+    return _sha(" ".join([kind, *hashes]).encode())
 
-    def __call__(self, value: Any) -> str:
-        if type(value) in _ATOMS:
-            return _sha(f"{type(value).__name__} {value!r}".encode())
-        if id(value) in self._open:
-            return _sha(f"cycle {self._open.index(id(value))}".encode())
-        self._open.append(id(value))
-        try:
-            kind, *parts = self._parts(value)
-            return _sha(" ".join([kind, *map(self, parts)]).encode())
-        finally:
-            self._open.pop()
 
-    def _parts(self, value: Any) -> list[Any]:
-        """A word for the kind of value, then what it is made of."""
-        if isinstance(value, types.ModuleType):
-            return ["module", module_name(value)]
-        if is_named(value):
-            axes = sorted(sizes(value), key=str)
-            return ["named", axes, value.untag(*axes).unwrap()]
-        if isinstance(value, jax.Array | np.ndarray | np.generic):
-            return _array_parts(value)
-        if type(value) in (list, tuple):
-            return ["sequence", *value]
-        if isinstance(value, set | frozenset):
-            return ["set", *sorted(map(self, value))]
-        if isinstance(value, Mapping) and _in_library(type(value)):
-            return ["mapping", *value.items()]
-        if isinstance(value, Network):
-            return ["network", weights_digest(value)]
-        if isinstance(value, enum.Enum):
-            return ["enum", type(value).__name__, value.name, value.value]
-        if isinstance(value, np.dtype):
-            return ["dtype", value.name]
-        if isinstance(value, types.CodeType):
-            code = (value.co_code, value.co_exceptiontable, value.co_consts, value.co_names)
-            return ["code", *code, value.co_argcount, value.co_kwonlyargcount]
-        if isinstance(value, property):
-            return ["property", value.fget]
-        if isinstance(value, functools.cached_property):
-            return ["property", value.func]
-        return _callable_parts(value) or _object_parts(value)
+def _parts(value: Any, enclosing: tuple[int, ...]) -> list[Any]:
+    """A word for the kind of value, then what it is made of."""
+    if isinstance(value, types.ModuleType):
+        return ["module", module_name(value)]
+    if is_named(value):
+        axes = sorted(sizes(value), key=str)
+        return ["named", axes, value.untag(*axes).unwrap()]
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        return _array_parts(value)
+    if type(value) in (list, tuple):
+        return ["sequence", *value]
+    if isinstance(value, set | frozenset):
+        return ["set", *sorted(_hash(item, enclosing) for item in value)]
+    if isinstance(value, Mapping) and _in_library(type(value)):
+        return ["mapping", *value.items()]
+    if isinstance(value, Network):
+        return ["network", weights_digest(value)]
+    if isinstance(value, enum.Enum):
+        return ["enum", type(value).__name__, value.name, value.value]
+    if isinstance(value, np.dtype):
+        return ["dtype", value.name]
+    if isinstance(value, types.CodeType):
+        code = (value.co_code, value.co_exceptiontable, value.co_consts, value.co_names)
+        return ["code", *code, value.co_argcount, value.co_kwonlyargcount]
+    if isinstance(value, property):
+        return ["property", value.fget]
+    if isinstance(value, functools.cached_property):
+        return ["property", value.func]
+    return _callable_parts(value) or _object_parts(value)
 
 
 def _array_parts(array: Any) -> list[Any]:

@@ -95,30 +95,23 @@ class Store(ResultFolder):
         self._result = Variable("result", dims, shape, dtype)
         self._done = Variable("done", dims, shape, flag)
         self._baseline = [
-            Variable(name, dims[-1:], shape[-1:], kind)
-            for name, kind in (
-                ("baseline", dtype),
-                ("baseline_noise", dtype),
-                ("baseline_done", flag),
-            )
+            Variable("baseline", dims[-1:], shape[-1:], dtype),
+            Variable("baseline_noise", dims[-1:], shape[-1:], dtype),
+            Variable("baseline_done", dims[-1:], shape[-1:], flag),
         ]
         self._tiles: list[JournalEntry] = []
         self._unfolded = False
         self._flush_at = 0.0
         self._fold_at = time.monotonic() + FOLD_SECONDS
         self.check()  # refuses before anything is written
-        try:
-            self._journal.mkdir(parents=True, exist_ok=True)
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
-            raise InputError(
-                f"The store {self.path} cannot be made: {error.strerror}. Choose another path."
-            ) from error
-        except OSError as error:
-            raise self._failure(error) from error
-        try:
+        with self._explained():
+            try:
+                self._journal.mkdir(parents=True, exist_ok=True)
+            except (PermissionError, NotADirectoryError, FileExistsError) as error:
+                raise InputError(
+                    f"The store {self.path} cannot be made: {error.strerror}. Choose another path."
+                ) from error
             self.claim()
-        except OSError as error:
-            raise self._failure(error) from error
 
     def __enter__(self) -> Self:
         return self  # it is claimed already
@@ -172,20 +165,15 @@ class Store(ResultFolder):
     def _flush(self) -> None:
         if not self._tiles:
             return
-        try:
+        with self._explained():
             write_tiles(self._journal, self.job, self._tiles)
-        except OSError as error:
-            raise self._failure(error) from error
         self._unfolded = True
         self._tiles.clear()
 
     def _fold(self, final: Mapping[str, Any] | None = None, *, whole: bool = True) -> Progress:
-        try:
-            with self.locked():
-                self.check()
-                progress = self._fold_locked(final, whole)
-        except OSError as error:
-            raise self._failure(error) from error
+        with self._explained(), self.locked():
+            self.check()
+            progress = self._fold_locked(final, whole)
         self._unfolded = False
         return progress
 
@@ -299,12 +287,16 @@ class Store(ResultFolder):
             return None
         return Manifest(attrs["format_version"], json.loads(attrs.get("manifest", "{}")))
 
-    def _failure(self, error: OSError) -> OSError:
-        return OSError(
-            error.errno,
-            f"Could not write to the store {self.path}: {error.strerror or error}. What it held "
-            "is safe. Remove the cause and run the same sweep again to resume.",
-        )
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Could not write to the store {self.path}: {error.strerror or error}. What it "
+                "held is safe. Remove the cause and run the same sweep again to resume.",
+            ) from error
 
 
 def describe_axes(template: xr.DataArray) -> dict[str, object]:
