@@ -1,7 +1,9 @@
 """Draw attribution graphs of 2,000 neurons, and have PyTorch compute the same ones.
 
 PyTorch's side is `torch_graph.py`. It is given our nodes, and runs in a process of its own after
-ours. Exits with 1 if an edge differs by more than 1e-3 of the largest. Speed never fails a run.
+ours. Before that, while the process is fresh, a graph of 500 tokens is drawn under a memory budget.
+Exits with 1 if that budget is exceeded, or if an edge differs by more than 1e-3 of the largest.
+Speed never fails a run.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from growth import measured
 from worker import timed
 from workloads import CHAT, GPT2
 
@@ -21,6 +24,19 @@ import jaxinterp as ji
 PROMPT = "The capital of the state that contains Dallas is the city of"  # 12 tokens
 NODES, ROUNDS, TOLERANCE = 2000, 3, 1e-3
 KEYS = ["kind", "layer", "position", "index"]
+LONG_TOKENS, FEW_NODES, BUDGET = 500, 4, 600 * 10**6
+
+
+def keeps_its_budget() -> bool:
+    """Measure the memory that a warm call adds. The result counts here, and not in the budget."""
+    model = ji.load(GPT2)
+    ids = np.resize(model.tokenize(PROMPT)[0], LONG_TOKENS).tolist()
+    seconds, added = measured(
+        lambda: ji.circuits.graph(model, [ids], " Austin", FEW_NODES, memory=BUDGET, progress=False)
+    )
+    print(f"{GPT2}, {LONG_TOKENS} tokens and {FEW_NODES} neurons")
+    print(f"  {seconds:.1f} s, and {added / 1e6:.0f} MB added under memory={BUDGET / 1e6:.0f}MB")
+    return added <= BUDGET
 
 
 def beside_torch(name: str, python: str) -> bool:
@@ -57,8 +73,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has torch")
     python = parser.parse_args().peer_python
-    agree = [beside_torch(name, python) for name in (GPT2, CHAT)]
-    return 0 if all(agree) else 1
+    passed = [keeps_its_budget(), *(beside_torch(name, python) for name in (GPT2, CHAT))]
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

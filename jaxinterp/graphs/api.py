@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 from scipy.special import softmax
 
-from jaxinterp.engine import costs
+from jaxinterp.engine import costs, devices
 from jaxinterp.engine.jobs import open_job
 from jaxinterp.errors import InputError
 from jaxinterp.graphs import influence, vectors
@@ -26,7 +26,7 @@ from jaxinterp.nn.outline import outline
 from jaxinterp.nn.sharding import on_mesh
 
 LOGITS_PROBABILITY, MOST_LOGITS = 0.95, 10
-SEARCH_SHARE = 0.6  # of the progress bar
+SEARCH_SHARE = 0.5  # of the progress bar
 
 
 def graph(
@@ -80,7 +80,8 @@ def graph(
         - An error node holds what its layer's MLP writes at its position beyond the nodes there:
           neurons or features left out, a transcoder's reconstruction error, and a shared expert.
         - The neurons or features with the most influence become nodes. To save time, the search for
-          them follows only paths through the `max_nodes / 4` most influential, and at least 128.
+          them follows only paths through each layer's most influential. It shares `max_nodes / 4`
+          of those, and at least 128, equally among the layers.
         - A transcoder must read the MLP's input or the stream before it, and write the MLP's
           output. Attached autoencoders play no part.
         - A model in bfloat16 is run as `dtype="mixed"` runs it, with activations in float32.
@@ -101,12 +102,15 @@ def graph(
         if job.budget < 0:
             raise too_little_memory(-job.budget)
         frozen = freeze(network, ids)
+        if devices.current().is_cpu:
+            # The units' values, influence and flags lie on the host, which here is the device.
+            job.budget -= 3 * sum(layer.units.values.nbytes for layer in frozen.layers)
         every = softmax(frozen.logits.astype(float))
         tokens = _likeliest(every) if tokens is None else tokens
         logits = vectors.logit_targets(frozen, tokens)
         chosen = choose_units(frozen, logits, every[tokens], int(max_nodes), job, SEARCH_SHARE)
         sources = list_sources(frozen, ids, chosen)
-        targets = [vectors.unit_targets(frozen, layer, chosen) for layer in range(len(chosen))]
+        targets = [vectors.unit_targets(frozen, layer, flags) for layer, flags in enumerate(chosen)]
         edges, biases = compute_edges(frozen, sources, [*targets, logits], job, 1 - SEARCH_SHARE)
 
     answered = node_rows("logit", len(chosen), logits.positions, frozen.logits[tokens], tokens)

@@ -1,8 +1,11 @@
-"""List a graph's nodes, and compute its edges by forward passes in the frozen model.
+"""List a graph's nodes, and compute its edges by passes through the frozen model.
 
 Each source's vector is sent through the later layers by itself, and every later node reads what
 arrives. A source reaches no earlier position, so most passes compute only the last few tokens. One
 more pass has the model's biases and no source, and gives each node's bias.
+
+A long prompt has many errors, and a pass from each is slow. So if it takes less work, the edges
+come from one backward pass for each target instead.
 """
 
 from collections.abc import Iterator
@@ -19,7 +22,7 @@ from jaxtyping import Array, Float, Int
 from jaxinterp.engine.buckets import power_of_two
 from jaxinterp.engine.jobs import Chunk, Job
 from jaxinterp.graphs import vectors
-from jaxinterp.graphs.batches import batch_need, placed
+from jaxinterp.graphs.batches import batch_need, gradients_of, placed
 from jaxinterp.graphs.freezing import FrozenBlock, FrozenModel
 from jaxinterp.graphs.vectors import UNITS_AT_ONCE, Chosen, NodeVectors, Targets
 from jaxinterp.nn.frozen import Rows
@@ -77,69 +80,80 @@ def node_rows(
 
 
 def compute_edges(
-    model: FrozenModel, sources: Sources, targets: list[Targets], job: Job, share: float
+    model: FrozenModel, sources: Sources, by_layer: list[Targets], job: Job, share: float
 ) -> tuple[Float[np.ndarray, "target source"], Float[np.ndarray, " target"]]:
     """Give the edges and the biases of the targets of each layer, and then of the logits."""
+    targets = Targets(*map(np.concatenate, zip(*by_layer, strict=True)))
     # The biases go last, as a source that lies before the first layer and token.
     layers, positions = np.append(sources.nodes.layer, -1), np.append(sources.nodes.position, 0)
     reached = (model.positions - positions).tolist()
     spans = np.minimum(list(map(power_of_two, reached)), model.positions)
-    counts = [len(each.positions) for each in targets]
-    edges = np.zeros((sum(counts), len(layers)), model.embedded.dtype)
-    readers = [list(_reader_blocks(each, sum(counts[:n]))) for n, each in enumerate(targets)]
+    edges = np.zeros((len(targets.layers), len(layers)), model.embedded.dtype)
+    readers = [
+        list(_blocks(np.flatnonzero(targets.layers == layer), each.positions, each.readers))
+        for layer, each in enumerate(by_layer)
+    ]
 
-    def work(group: np.ndarray, chunk: Chunk) -> None:
+    def forward(group: np.ndarray, chunk: Chunk) -> None:
         numbers = group[chunk.rows]
         start = model.positions - int(spans[numbers[0]])
-        batch = _Batch(numbers, int(layers[numbers[0]]), start, positions[numbers] - start)
         results = [
-            (block.rows, _read(stream, block.readers, block.positions - start))
-            for layer, stream in _streams(model, sources, batch)
+            (block.numbers, _read(stream, block.vectors, block.positions - start))
+            for layer, stream in _streams(model, sources, numbers, positions[numbers], start)
             for block in readers[layer]
             if block.positions.max() >= start
         ]
         for rows, values in results:
             edges[rows[:, None], numbers] = model.to_host(values)[: len(rows)]
 
+    def backward(chunk: Chunk) -> None:
+        found = np.zeros((len(layers), len(chunk.rows)), edges.dtype)
+        for layer, gradient in gradients_of(model, targets.take(chunk.rows)):
+            first, table = sources.written[layer]
+            numbers = first + np.arange(len(table))
+            for block in _blocks(numbers, positions[numbers], table):
+                values = model.to_host(_read(gradient, block.vectors, block.positions))
+                found[block.numbers] += values[: len(block.numbers)]
+        edges[chunk.rows] = found.T
+
+    costs, sent = spans * (len(by_layer) - layers), np.argsort(layers, kind="stable")
+    if model.positions * (targets.layers + 2).sum() < costs.sum():
+        need = batch_need(model, job, model.positions, nodes=len(edges))
+        job.run(np.ones(len(edges), int), need, backward, share)
+        sent, share = np.array([len(sources.nodes)]), 0  # only the biases are left
+
     # A batch holds sources that reach about as many tokens, and that lie in nearby layers.
-    costs, by_layer = spans * (len(targets) - layers), np.argsort(layers, kind="stable")
-    for span in np.unique(spans):
-        group = by_layer[spans[by_layer] == span]
+    for span in np.unique(spans[sent]):
+        group = sent[spans[sent] == span]
         part = share * costs[group].sum() / costs.sum()
-        job.run(spans[group], batch_need(model, job, int(span)), partial(work, group), part)
-    return edges[:, :-1], edges[:, -1] + np.concatenate([each.constants for each in targets])
+        job.run(spans[group], batch_need(model, job, int(span)), partial(forward, group), part)
+    return edges[:, :-1], edges[:, -1] + targets.constants
 
 
-class _Batch(NamedTuple):
-    """Sources that go through the frozen model together, each in a stream of its own."""
+class _Block(NamedTuple):
+    """Some nodes with a vector each. Positions and vectors are filled out to `UNITS_AT_ONCE`."""
 
-    numbers: Int[np.ndarray, " row"]
-    first_layer: int  # the earliest of their layers
-    start: int  # the streams hold the positions from this one on
-    positions: Int[np.ndarray, " row"]  # counted from `start`
-
-
-class _Readers(NamedTuple):
-    """Some targets of one layer. Their arrays are filled out to `UNITS_AT_ONCE`."""
-
-    rows: Int[np.ndarray, " target"]  # their numbers among all targets
+    numbers: Int[np.ndarray, " node"]
     positions: Int[np.ndarray, " place"]
-    readers: Float[Array, "place embed"]
+    vectors: Float[Array, "place embed"]
 
 
-def _reader_blocks(targets: Targets, first: int) -> Iterator[_Readers]:
-    count = len(targets.positions)
-    for start in range(0, count, UNITS_AT_ONCE):
-        some = np.arange(start, min(start + UNITS_AT_ONCE, count))
+def _blocks(numbers: np.ndarray, positions: np.ndarray, table: NodeVectors) -> Iterator[_Block]:
+    for start in range(0, len(numbers), UNITS_AT_ONCE):
+        some = np.arange(start, min(start + UNITS_AT_ONCE, len(numbers)))
         padded = np.resize(some, UNITS_AT_ONCE)
-        yield _Readers(
-            first + some, targets.positions[padded], jnp.asarray(targets.readers[padded])
-        )
+        yield _Block(numbers[some], positions[padded], jnp.asarray(table[padded]))
 
 
-def _streams(model: FrozenModel, sources: Sources, batch: _Batch) -> Iterator[tuple[int, Rows]]:
-    """Yield each later layer with the stream that its units read, and then the final stream."""
-    mesh, (numbers, first, start, positions) = model.network.mesh, batch
+def _streams(
+    model: FrozenModel, sources: Sources, numbers: np.ndarray, positions: np.ndarray, start: int
+) -> Iterator[tuple[int, Rows]]:
+    """Yield each later layer with the stream that its units read, and then the final stream.
+
+    Each source has a stream of its own, from the position `start` on. The first source lies lowest.
+    """
+    mesh, positions = model.network.mesh, positions - start
+    first = int(sources.nodes.layer.get(numbers[0], -1))
     biased = (numbers == len(sources.nodes)).astype(model.embedded.dtype)[:, None, None]
     x = placed(mesh, sources.vectors(first, numbers), positions, model.positions - start)
     for layer in range(first + 1, len(model.layers)):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxinterp.engine import costs
 from jaxinterp.engine.step import Compiled, Taps, run_stage
@@ -22,10 +22,9 @@ from jaxinterp.nn.context import Context, Stream, Visibility
 from jaxinterp.nn.dictionary import ATTN_UNNORMED, MLP_NORMALIZED, MLP_UNNORMED
 from jaxinterp.nn.ends import FinalNorm, Unembedding
 from jaxinterp.nn.experts import Experts
-from jaxinterp.nn.frozen import Biased, FrozenHeads, FrozenNorm, Matrix, Rows, slopes_from_origin
+from jaxinterp.nn.frozen import Biased, FrozenHeads, FrozenNorm, Matrix, Rows
 from jaxinterp.nn.network import STATIC, Network, Packed
 from jaxinterp.nn.outline import outline
-from jaxinterp.nn.products import capped, product
 from jaxinterp.nn.sharding import to_host
 from jaxinterp.nn.site import Tap
 
@@ -93,14 +92,6 @@ class FrozenModel:
     @property
     def positions(self) -> int:
         return len(self.embedded)
-
-    def logit_readers(
-        self, tokens: Int[np.ndarray, " logit"]
-    ) -> tuple[Float[np.ndarray, "logit embed"], Float[np.ndarray, " logit"]]:
-        """Give `r` and `c` such that each token's centred logit is `final[-1] . r + c`."""
-        network = self.network
-        pairs = [_logit_reader(network.final, network.unembedding, self.final, t) for t in tokens]
-        return jax.tree.map(lambda *parts: np.stack(list(map(self.to_host, parts))), *pairs)
 
     def to_host(self, x: Array) -> np.ndarray:
         return to_host(self.network.mesh, x)
@@ -189,20 +180,3 @@ def _centred_logits(
     unembedding = packed.unpack()
     logits = unembedding(final.unpack().norm(stream[-1]), less=unembedding.typical_row())
     return logits - logits.mean()
-
-
-@jax.jit
-def _logit_reader(
-    final: Packed[FinalNorm], packed: Packed[Unembedding], stream: Vectors, token: int
-) -> tuple[Float[Array, " embed"], Float[Array, ""]]:
-    norm, unembedding = final.unpack().norm.frozen(stream[-1:]), packed.unpack()
-    # A cap on the logits is frozen as an activation is: as the line from the origin.
-    uncapped = unembedding.without_cap()
-    slopes = slopes_from_origin(
-        partial(capped, cap=unembedding.cap), uncapped(norm(stream[-1:], 1))[0]
-    )
-    vectors, biases = uncapped.rows(None, unembedding.typical_row())
-    # The mean is summed by itself, since its small terms would be lost beside the token's row.
-    row = slopes[token] * vectors[token] - product("v,ve->e", slopes / len(slopes), vectors)
-    reader, constant = norm.read_back(row[None])
-    return reader[0], constant[0] + slopes[token] * biases[token] - (slopes * biases).mean()

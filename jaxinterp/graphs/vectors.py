@@ -11,34 +11,44 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxinterp.graphs.freezing import FrozenModel, Held, Vectors
 from jaxinterp.graphs.units import Writes
-from jaxinterp.nn.frozen import FrozenNorm, Matrix
+from jaxinterp.nn.ends import FinalNorm, Unembedding
+from jaxinterp.nn.frozen import FrozenNorm, Matrix, slopes_from_origin
 from jaxinterp.nn.mlp import activated, gated
+from jaxinterp.nn.network import Packed
+from jaxinterp.nn.products import capped, product
 
 UNITS_AT_ONCE = 128  # so that any number of units takes the same compiled code
+TOKENS_AT_ONCE = 512  # of the unembedding, which is too large to copy whole
 
-# For each layer, whether each of its units is a node.
-Chosen = list[Bool[np.ndarray, "position place"]]
+Flags = Bool[np.ndarray, "position place"]
+Chosen = list[Flags]  # for each layer, whether each of its units is a node
 NodeVectors = Float[np.ndarray, "node embed"]
 
 
 class Targets(NamedTuple):
-    """One layer's nodes that read the stream. A node's value is `stream . reader + constant`."""
+    """Nodes that read the stream. A node's value is `stream . reader + constant`."""
 
+    layers: Int[np.ndarray, " node"]  # the logits lie above the last layer
     positions: Int[np.ndarray, " node"]
     readers: NodeVectors
     constants: Float[np.ndarray, " node"]
 
+    def take(self, rows: np.ndarray) -> "Targets":
+        return Targets(*(field[rows] for field in self))
+
 
 def logit_targets(model: FrozenModel, tokens: Int[np.ndarray, " logit"]) -> Targets:
-    return Targets(np.full(len(tokens), model.positions - 1), *model.logit_readers(tokens))
+    readers = partial(_logit_readers, model.network.final, model.network.unembedding, model.final)
+    places = np.full_like(tokens, len(model.layers)), np.full_like(tokens, model.positions - 1)
+    return Targets(*places, *_in_blocks(model, readers, tokens))
 
 
-def unit_targets(model: FrozenModel, layer: int, chosen: Chosen) -> Targets:
-    frozen, where = model.layers[layer], np.nonzero(chosen[layer])
-    units, held = frozen.units, frozen.block.held
-    readers = partial(_readers, units.activation, held, units.inputs, frozen.read)
+def unit_targets(model: FrozenModel, layer: int, flags: Flags) -> Targets:
+    (block, units, read, _), where = model.layers[layer], np.nonzero(flags)
+    readers = partial(_readers, units.activation, block.held, units.inputs, read)
     index = [np.asarray(each[where]) for each in units.indices]
-    return Targets(where[0], *_in_blocks(model, readers, where[0], *index))
+    places = np.full_like(where[0], layer), where[0]
+    return Targets(*places, *_in_blocks(model, readers, where[0], *index))
 
 
 def written(model: FrozenModel, layer: int, chosen: Chosen) -> dict[int, NodeVectors]:
@@ -103,6 +113,26 @@ def _readers(
         readers, shifts = norm.read_back(readers)
         constants += shifts
     return readers, constants
+
+
+@jax.jit
+def _logit_readers(
+    final: Packed[FinalNorm], packed: Packed[Unembedding], stream: Vectors, tokens: Array
+) -> tuple[Float[Array, "node embed"], Float[Array, " node"]]:
+    """A logit's value is centred over the vocabulary."""
+    norm, unembedding = final.unpack().norm.frozen(stream[-1:]), packed.unpack()
+    # A cap on the logits is frozen as an activation is: as the line from the origin.
+    uncapped, cap = unembedding.without_cap(), partial(capped, cap=unembedding.cap)
+    slopes = slopes_from_origin(cap, uncapped(norm(stream[-1:], 1))[0])
+    rows, vocab = partial(uncapped.rows, less=unembedding.typical_row()), len(slopes)
+
+    # The mean is summed by itself, since its small terms would be lost beside a token's row.
+    weights = jnp.pad(slopes / vocab, (0, -vocab % TOKENS_AT_ONCE)).reshape(-1, TOKENS_AT_ONCE)
+    blocks = jnp.arange(weights.size).reshape(weights.shape) % vocab
+    parts = jax.lax.map(lambda x: product("v,ve->e", x[0], rows(x[1]).vectors), (weights, blocks))
+    readers, shifts = norm.read_back(slopes[tokens, None] * rows(tokens).vectors - parts.sum(0))
+    biases = slopes * rows(None).bias
+    return readers, shifts + biases[tokens] - biases.mean()
 
 
 @jax.jit

@@ -12,6 +12,7 @@ from plain import Plain
 from plain_frozen import PlainFrozen
 
 import jaxinterp as ji
+from jaxinterp.graphs import edges
 
 IDS = [5, 17, 93, 42]
 UNITS = ["neuron", "feature"]
@@ -119,6 +120,20 @@ def test_transcoders_give_the_frozen_models_edges_and_biases(name):
     graph = ji.circuits.graph(model, [IDS], max_nodes=24)
     assert (graph.nodes.kind == "feature").any()
     assert_is_the_frozen_models(graph, model)
+
+
+@pytest.mark.parametrize("name", often_slow(["plain", *TRANSCODED], "plain"))
+def test_few_targets_get_the_same_edges_from_backward_passes(name, monkeypatch):
+    model = TRANSCODED[name]() if name in TRANSCODED else tiny.load("gpt2")
+    sent, streams = set(), edges._streams
+
+    def watched(model, sources, numbers, *rest):
+        sent.update(numbers)
+        return streams(model, sources, numbers, *rest)
+
+    monkeypatch.setattr(edges, "_streams", watched)
+    assert_is_the_frozen_models(ji.circuits.graph(model, [IDS], answers=7, max_nodes=3), model)
+    assert len(sent) == 1  # only the biases go forward
 
 
 @pytest.mark.parametrize("name", often_slow(["gpt2", "olmoe", "cross-layer"]))
