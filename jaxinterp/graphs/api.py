@@ -20,10 +20,11 @@ from jaxinterp.graphs.freezing import freeze, frozen_bytes
 from jaxinterp.graphs.result import Graph, Origin
 from jaxinterp.graphs.search import choose_units
 from jaxinterp.interventions.prompts import Prompts, PromptsLike, as_prompts
-from jaxinterp.loading.tokens import Codec
+from jaxinterp.lens.vocabulary import answer_ids
 from jaxinterp.model.api import Model, codec
 from jaxinterp.nn.outline import outline
 from jaxinterp.nn.sharding import on_mesh
+from jaxinterp.resolve.labelled import token_labels
 
 LOGITS_PROBABILITY, MOST_LOGITS = 0.95, 10
 SEARCH_SHARE = 0.5  # of the progress bar
@@ -93,7 +94,7 @@ def graph(
     if isinstance(max_nodes, bool) or not isinstance(max_nodes, int | np.integer) or max_nodes < 1:
         raise InputError(f"max_nodes={max_nodes!r:.80} must be a whole number, 1 or more.")
     ids = coder.batch(prompts).ids(0)
-    tokens = None if answers is None else _answer_ids(coder, prompts, answers)
+    tokens = None if answers is None else _answer_tokens(model, prompts, answers)
     network = on_mesh(precise(model).network, mesh)
     _require_room(model, len(ids), max_nodes)
 
@@ -121,37 +122,23 @@ def graph(
     nodes["bias"] = nodes.value
     nodes.loc[is_target, "bias"] = biases.astype(float)
     inputs, start = influence.total_inputs(weights), np.pad(every[tokens], (len(sources.nodes), 0))
-    nodes["influence"] = influence.influence_of(nodes, weights, start, inputs)
+    nodes["influence"] = influence.handed_down(nodes, weights, start, inputs)
 
     units = nodes[nodes.kind.isin(["neuron", "feature"])][["layer", "position", "expert", "index"]]
     if "router_weights" not in outline(model.spec).sites:
         nodes = nodes.drop(columns="expert")
-    labels = _as_text if model.tokenizer is None else coder.labels
     text = str(ids) if model.tokenizer is None else model.tokenizer.decode(ids)
     origin = Origin(model.name, text, ids, units.values.tolist())
-    named = labels(ids), labels(tokens.tolist())
-    return Graph(nodes, weights, *named, every[tokens], inputs, origin, model)
+    texts, answer_texts = (token_labels(coder, np.array(each)).tolist() for each in (ids, tokens))
+    return Graph(nodes, weights, texts, answer_texts, every[tokens], inputs, origin, model)
 
 
-def _as_text(ids: Sequence[int]) -> list[str]:
-    return list(map(str, ids))
-
-
-def _answer_ids(
-    coder: Codec, prompts: Prompts, answers: str | int | Sequence[str | int]
+def _answer_tokens(
+    model: Model, prompts: Prompts, answers: str | int | Sequence[str | int]
 ) -> Int[np.ndarray, " logit"]:
-    given = list(answers) if isinstance(answers, list | tuple | np.ndarray) else [answers]
-    batch, tokens = coder.batch(prompts), []
-    for answer in given:
-        [ids] = coder.answers(
-            prompts, batch, [answer.item() if isinstance(answer, np.generic) else answer]
-        )
-        if len(ids) != 1:
-            raise InputError(
-                f"A logit belongs to one token, and the answer {answer!r:.80} is "
-                f"{coder.show(ids)}. Move all but the token of interest into the prompt."
-            )
-        tokens += ids
+    given = answers if isinstance(answers, list | tuple | np.ndarray) else [answers]
+    plain = [answer.item() if isinstance(answer, np.generic) else answer for answer in given]
+    tokens = [answer_ids(model, prompts, [answer]).item() for answer in plain]
     if not tokens or len(set(tokens)) < len(tokens):
         raise InputError(f"answers={answers!r:.80} must name at least one token, and each once.")
     return np.array(tokens)

@@ -39,20 +39,16 @@ class Origin(NamedTuple):
 def precise(model: Model) -> Model:
     """Give a 16-bit model activations in float32, since its edges could be several times off."""
     codec(model)  # refuses what is no model
-    network = model.network
-    return (
-        model if network.dtype.itemsize > 2 else model._with_network(replace(network, mixed=True))
-    )
+    is_narrow = model.network.dtype.itemsize == 2
+    return model._with_network(replace(model.network, mixed=True)) if is_narrow else model
 
 
 class Replay:
     """A graph's nodes, found again in a model."""
 
     def __init__(self, model: Model, origin: Origin, nodes: pd.DataFrame) -> None:
-        self.model, self.prompts = (
-            precise(model),
-            Prompts([origin.ids], attention_mask=[[1] * len(origin.ids)]),
-        )
+        self.model = precise(model)
+        self.prompts = Prompts([origin.ids], attention_mask=[[1] * len(origin.ids)])
         outline(model.spec).require_parts("Checking a graph", heads=True, neurons=True)
         self.frozen = freeze(self.model.network, codec(model).batch(self.prompts).ids(0))
         self.sources = list_sources(self.frozen, origin.ids, list(self._chosen(origin)))
@@ -63,14 +59,9 @@ class Replay:
         numbered = self.sources.nodes.reset_index(names="number")
         self.nodes = nodes.merge(numbered, "left", IDENTITY, suffixes=("", "_now"))
         units = self.nodes[self.nodes.kind.isin(["neuron", "feature"])]
-        differences = [
-            (self.nodes.value - self.nodes.value_now, self.nodes.value),
-            (units.value - units.value_now, units.value),
-            (
-                logits.value - self.frozen.logits.take(logits["index"], mode="clip"),
-                self.frozen.logits.max(),
-            ),
-        ]
+        logits_now = self.frozen.logits.take(logits["index"], mode="clip")
+        differences = [(each.value - each.value_now, each.value) for each in (self.nodes, units)]
+        differences.append((logits.value - logits_now, self.frozen.logits.max()))
         if not all(np.linalg.norm(a) <= SAME_MODEL * np.linalg.norm(b) for a, b in differences):
             raise InputError(
                 "This model's activations or logits are not those in the graph, which was drawn "
@@ -87,12 +78,10 @@ class Replay:
         selections = pd.Series([self._selection(node) for node in nodes.to_dict("records")])
 
         # Nodes at one site are the cells of one sweep.
-        by_site = selections[~is_crossing].groupby(lambda row: selections[row].sites[0])
-        for site, cells in by_site:
+        for site, cells in selections[~is_crossing].groupby(lambda row: selections[row].sites[0]):
             edit = self._less_errors() if site == "mlp_out" else zero(at(site))
-            swept = sweep(
-                self.model, self.prompts, edit, over={"node": cells.to_dict()}, metric=metric
-            )
+            over = {"node": cells.to_dict()}
+            swept = sweep(self.model, self.prompts, edit, over=over, metric=metric)
             effects[cells.index] = (swept - swept.baseline).squeeze("prompt")
         if is_crossing.any():
             edits = [[], *([self._less_written(row)] for row in nodes.index[is_crossing])]
@@ -134,10 +123,8 @@ class Replay:
 
     def _less_errors(self) -> Edit:
         # A layer's errors are the last nodes that write in it.
-        errors = [
-            self.sources.written[n][1][-self.frozen.positions :]
-            for n in range(len(self.frozen.layers))
-        ]
+        tables = [self.sources.written[layer][1] for layer in range(len(self.frozen.layers))]
+        errors = [table[-self.frozen.positions :] for table in tables]
         return add(at("mlp_out"), named(-np.stack(errors), "layer", "position", "embed"))
 
     def _less_written(self, row: int) -> Edit:

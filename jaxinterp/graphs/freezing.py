@@ -64,9 +64,8 @@ class FrozenBlock:
 
     def beside_units(self, read: Rows, biased: Biased) -> Rows:
         """Give the part of the MLP's output that its biases and a skip connection account for."""
-        output = jnp.zeros_like(read) + biased * (
-            0 if self.output_bias is None else self.output_bias
-        )
+        bias = 0 if self.output_bias is None else self.output_bias
+        output = jnp.zeros_like(read) + biased * bias
         if self.skip is not None:
             output += Matrix(self.skip)(self.held.before_skip(self.held.before_units(read, biased)))
         return self.held.after_units(output, biased)
@@ -136,10 +135,8 @@ def _run_block(
     read = values.get("resid_mid", x[0])
 
     same = before_encoder = before_skip = FrozenNorm.identity(read)
-    before_units, after_units = (
-        block.before_mlp.frozen(read),
-        block.after_mlp.frozen(values[MLP_UNNORMED]),
-    )
+    before_units = block.before_mlp.frozen(read)
+    after_units = block.after_mlp.frozen(values[MLP_UNNORMED])
     if coder is not None:
         without_gain = before_units._replace(gain=same.gain, shift=same.shift)
         by_point = {"mlp_in": before_units, MLP_NORMALIZED: without_gain}

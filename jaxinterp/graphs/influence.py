@@ -17,19 +17,6 @@ def total_inputs(weights: Weights) -> PerNode:
     return np.array([np.abs(row).sum(dtype=float) for row in weights])
 
 
-def influence_of(nodes: pd.DataFrame, weights: Weights, start: PerNode, inputs: PerNode) -> PerNode:
-    """Hand each node's influence to its sources, in proportion to their share of its `inputs`."""
-    return _handed_down(nodes, weights, start, inputs, np.abs)
-
-
-def removal_effects(nodes: pd.DataFrame, weights: Weights, logit: int) -> PerNode:
-    """Give the change of a logit when each node is zeroed, if edges scale with their source."""
-    values = nodes.value.to_numpy()
-    start = np.arange(len(nodes)) == logit
-    # The logit may itself be 0, and nothing is divided by it.
-    return -_handed_down(nodes, weights, start * 1.0, np.where(start, 1, values), np.asarray)
-
-
 def fewest_holding(amounts: np.ndarray, wanted: float) -> Bool[np.ndarray, "..."]:
     """Flag the fewest entries whose sum reaches `wanted`, or all that are not 0 if none do."""
     (places,) = np.nonzero(amounts.ravel())
@@ -44,14 +31,17 @@ def shares(amounts: PerNode, totals: PerNode) -> PerNode:
     return np.divide(amounts, totals, out=np.zeros(len(totals)), where=totals != 0)
 
 
-def _handed_down(
+def handed_down(
     nodes: pd.DataFrame,
     weights: Weights,
     start: PerNode,
     divisors: PerNode,
-    edge: Callable[[np.ndarray], np.ndarray],
+    edge: Callable[[np.ndarray], np.ndarray] = np.abs,
 ) -> PerNode:
-    """Go from the top layer down. Each node hands what it has, over its divisor, to its edges."""
+    """Go from the top layer down. Each node hands what it has, over its divisor, to its edges.
+
+    With `total_inputs` as the divisors, what each node receives is its influence.
+    """
     received, layers = np.zeros(len(nodes)), nodes.layer.to_numpy()
     for layer in np.unique(layers)[::-1]:
         members = np.flatnonzero(layers == layer)

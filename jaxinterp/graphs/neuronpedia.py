@@ -47,11 +47,10 @@ def save(graph: Any, path: str | PathLike[str]) -> None:
         "prompt": graph._origin.text,
         "jaxinterp": ours | {"origin": graph._origin, "dtype": graph.weights.dtype.name},
     }
+    weights = graph.weights[targets, sources].tolist()
     links = [
         {"source": ids[source], "target": ids[target], "weight": weight}
-        for target, source, weight in zip(
-            targets, sources, graph.weights[targets, sources].tolist(), strict=True
-        )
+        for target, source, weight in zip(targets, sources, weights, strict=True)
     ]
     content = {"metadata": metadata, "qParams": {}, "nodes": nodes, "links": links}
     text = json.dumps({"format": FORMAT, "version": VERSION, **content})
@@ -78,12 +77,12 @@ def _node(record: Mapping[str, Any], share: float) -> dict[str, Any]:
     }
 
 
-def load(path: str | PathLike[str]) -> dict[str, Any]:
-    """Read the fields of a `Graph`."""
+def load(path: str | PathLike[str]) -> tuple[Any, ...]:
+    """Read the fields of a `Graph`, in their order."""
     return versioned.load(Path(path), _fields, "Graph", FORMAT, VERSION, noun="graph")
 
 
-def _fields(content: Mapping[str, Any]) -> dict[str, Any]:
+def _fields(content: Mapping[str, Any]) -> tuple[Any, ...]:
     try:
         ours = content["metadata"]["jaxinterp"]
         nodes = pd.DataFrame([node["jaxinterp"] for node in content["nodes"]])
@@ -91,15 +90,9 @@ def _fields(content: Mapping[str, Any]) -> dict[str, Any]:
         weights = np.zeros((len(nodes), len(nodes)), ours["dtype"])
         for link in content["links"]:
             weights[numbers[link["target"]], numbers[link["source"]]] = link["weight"]
-        fields = {
-            "nodes": nodes,
-            "_inputs": nodes.pop("inputs").to_numpy(float),
-            "weights": weights,
-        }
-        fields |= {"tokens": content["metadata"]["prompt_tokens"], "answers": ours["answers"]}
-        return fields | {
-            "probabilities": np.array(ours["probabilities"], float),
-            "_origin": Origin(*ours["origin"]),
-        }
+        inputs = nodes.pop("inputs").to_numpy(float)
+        texts = content["metadata"]["prompt_tokens"], ours["answers"]
+        probabilities = np.array(ours["probabilities"], float)
+        return nodes, weights, *texts, probabilities, inputs, Origin(*ours["origin"])
     except (TypeError, ValueError) as error:
         raise InputError(f"its content is damaged ({error}). Save the graph again.") from None

@@ -65,7 +65,7 @@ class Graph:
     def scores(self) -> dict[str, float]:
         """Give the replacement and completeness scores."""
         kinds, start = self.nodes.kind.to_numpy(), self._start
-        received = influence.influence_of(self.nodes, self.weights, start, self._inputs)
+        received = influence.handed_down(self.nodes, self.weights, start, self._inputs)
         removed = influence.shares(
             self._inputs - influence.total_inputs(self.weights), self._inputs
         )
@@ -142,12 +142,9 @@ class Graph:
         if answer is not None and answer not in known:
             raise InputError(f"The graph has no answer {answer!r:.80}. Give one of {known}.")
         logit = first if answer is None else first + known.index(answer)
-        predicted = influence.removal_effects(self.nodes, self.weights, logit)
-        predicted[-len(self.answers) :] = np.nan
-        exact = checking.Replay(model, self._origin, self.nodes).effects(
-            self.nodes["index"].iloc[logit]
-        )
-        return self.nodes.assign(predicted=predicted, exact=exact)
+        replay = checking.Replay(model, self._origin, self.nodes)
+        exact = replay.effects(self.nodes["index"].iloc[logit])
+        return self.nodes.assign(predicted=self._predicted(logit), exact=exact)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the graph as JSON in Neuronpedia's format. Prune it first, or the file is large.
@@ -177,13 +174,21 @@ class Graph:
             >>> ji.circuits.Graph.load("graph.json").answers
             ['46']
         """
-        return cls(**neuronpedia.load(path))
+        return cls(*neuronpedia.load(path))
 
     def _take(self, is_kept: np.ndarray) -> Graph:
         """Keep the flagged nodes, among which are all logits."""
         nodes, weights = self.nodes[is_kept], self.weights[np.ix_(is_kept, is_kept)]
         nodes = nodes.reset_index(drop=True)
         return replace(self, nodes=nodes, weights=weights, _inputs=self._inputs[is_kept])
+
+    def _predicted(self, logit: int) -> np.ndarray:
+        """Give a logit's change when each node is zeroed, if edges scale with their source."""
+        start = np.arange(len(self.nodes)) == logit
+        # The logit may itself be 0, and nothing is divided by it.
+        values = np.where(start, 1, self.nodes.value)
+        effects = -influence.handed_down(self.nodes, self.weights, start * 1.0, values, np.asarray)
+        return np.where(self.nodes.kind == "logit", np.nan, effects)
 
     def _flows(self) -> np.ndarray:
         """Give the influence that flows along each edge."""

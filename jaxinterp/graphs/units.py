@@ -7,7 +7,6 @@ each position lists only those that are on, so a unit has a *place* in that list
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -49,10 +48,9 @@ class Writes(NamedTuple):
         )
 
     def at(self, positions: Array, places: Array) -> Float[Array, "chosen embed"]:
-        index = (
-            places if self.indices is None else tuple(i[positions, places] for i in self.indices)
-        )
-        return jnp.asarray(self.table)[index]
+        if self.indices is None:
+            return self.table[places]
+        return self.table[tuple(index[positions, places] for index in self.indices)]
 
 
 class Units(NamedTuple):

@@ -12,9 +12,8 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array, Float, Int
 
-from jaxinterp.errors import InputError
-from jaxinterp.interventions.prompts import as_prompts
 from jaxinterp.interventions.selections import at
+from jaxinterp.lens.vocabulary import answer_ids
 from jaxinterp.model.api import Model, codec
 from jaxinterp.nn.block import Block, BlockParts
 from jaxinterp.nn.context import Stream
@@ -86,9 +85,9 @@ def direct_attribution(
     """
     declared = outline(codec(model).spec)
     declared.require_parts("ji.lens.direct_attribution", heads=True, neurons=by_neuron)
-    answers = _answer_ids(model, prompts, answers)
+    answers = answer_ids(model, prompts, answers)
     if distractors is not None:
-        distractors = _answer_ids(model, prompts, distractors)
+        distractors = answer_ids(model, prompts, distractors)
     # The same sites in every layer, though one stream would do, so that the block compiles once.
     wanted = ["z", "mlp_out", "resid_pre", "resid_post"]
     wanted += [site for site in ("router_weights", "shared_out") if site in declared.sites]
@@ -117,17 +116,13 @@ def direct_attribution(
         for name, axes in units.items()
         if any(name in each for each in shares)
     }
-    parts["embedding"] = ("prompt", "position"), (values[0]["resid_pre"] * reader).sum(-1)
-    parts["bias"] = ("prompt", "position"), bias
-    parts["logit"] = ("prompt", "position"), logit
+    wholes = {"embedding": (values[0]["resid_pre"] * reader).sum(-1), "bias": bias, "logit": logit}
     if network.spec.logit_cap is not None:
         capped = _logit(*ends, final, answers, distractors, centred=centred)
-        parts["cap"] = ("prompt", "position"), capped - logit
-        parts["logit"] = ("prompt", "position"), capped
-    result = xr.Dataset(
-        {name: (axes, to_host(network.mesh, x)) for name, (axes, x) in parts.items()}
-    )
-    result = result.squeeze("position").transpose(..., "prompt")
+        wholes |= {"cap": capped - logit, "logit": capped}
+    for name, whole in wholes.items():
+        parts[name] = ("prompt", "position"), to_host(network.mesh, whole)
+    result = xr.Dataset(parts).squeeze("position").transpose(..., "prompt")
     numbered = {axis: np.arange(size) for axis, size in result.sizes.items()}
     return result.assign_coords(numbered | codec(model).batch(prompts).coordinates)
 
@@ -204,15 +199,3 @@ def _stacked(
     for layer, share in by_layer.items():
         stacked[layer][*map(slice, share.shape)] = share
     return stacked
-
-
-def _answer_ids(model: Model, prompts: Any, answers: Any) -> np.ndarray:
-    coder, prompts = codec(model), as_prompts(prompts)
-    ids = coder.answers(prompts, coder.batch(prompts), answers)
-    for row, tokens in enumerate(ids):
-        if len(tokens) != 1:
-            raise InputError(
-                f"A logit belongs to one token, and the answer to prompt {row} is "
-                f"{coder.show(tokens)}. Move all but the token of interest into the prompt."
-            )
-    return np.ravel(ids)

@@ -10,15 +10,14 @@ import safetensors.numpy
 from jaxtyping import Bool, Float
 
 from jaxinterp.errors import InputError
-from jaxinterp.files.output import write_atomic
-from jaxinterp.files.owned import Output
+from jaxinterp.files.owned import save_over_own
 from jaxinterp.loading.hub import fetch_files
 from jaxinterp.loading.pickles import read_saved_dict
 from jaxinterp.loading.tensors import FLOATS, Tensor, damaged
 from jaxinterp.storage.identity import digest
 
 FORMAT, VERSION = "jaxinterp-lens", 1
-_OPENING = r'(?s)\Z|.{8}\{"__metadata__":\{"' + FORMAT  # of a file that may be replaced
+_OPENING = r'.{8}\{"__metadata__":\{"' + FORMAT  # of a file that may be replaced
 _TORCH_OPENINGS = (b"PK\x03\x04", b"\x80", b"version ")  # zip, pickle, or a Git LFS pointer to one
 _DONE = "done"
 
@@ -53,15 +52,11 @@ def find(name: object, revision: str | None) -> Path:
 
 def write(path: Path, contents: LensContents) -> None:
     """Write our format. Only an empty file or an earlier lens of ours is replaced."""
-    if os.path.lexists(path) and not Output(path.name, _OPENING).is_ours(path.parent):
-        raise InputError(
-            f"Saving would replace {path}, which JacobianLens.save did not write. Move it, or "
-            "choose another name."
-        )
     arrays = {f"J.{layer}": np.ascontiguousarray(x) for layer, x in contents.matrices.items()}
     arrays |= {} if contents.is_done is None else {_DONE: contents.is_done}
     header = {"version": VERSION, "checksum": _checksum(arrays, contents.facts), **contents.facts}
-    write_atomic(path, safetensors.numpy.save(arrays, {FORMAT: json.dumps(header)}))
+    content = safetensors.numpy.save(arrays, {FORMAT: json.dumps(header)})
+    save_over_own(path, content, _OPENING, "JacobianLens")
 
 
 def read(path: Path) -> LensContents:

@@ -221,9 +221,8 @@ def features(
     if not isinstance(site, str) or site not in codings:
         hint = suggest(site, codings) if codings else "Attach one there with model.attach."
         raise InputError(f"Layer {layer} has no dictionary named {site!r:.80}. {hint}")
-    chosen = np.arange(codings[site].size)
-    if feature is not None:
-        chosen = checked_indices(feature, len(chosen), "feature")
+    size = codings[site].size
+    chosen = checked_indices(np.arange(size) if feature is None else feature, size, "feature")
     directions = _feature_directions(network.block(layer), network.final, chosen.ravel(), site)
     if directions is None:
         raise InputError(
@@ -254,25 +253,24 @@ def vocabulary_logits(
     ids = np.arange(model.spec.vocab) if chosen is None else chosen
     if top is not None and not (isinstance(top, int | np.integer) and 1 <= abs(top) <= len(ids)):
         raise InputError(f"top is {top!r}. Give an integer from 1 to {len(ids)}, or its negative.")
-    rows, width, bias = math.prod(vectors.shape[:-1]), vectors.shape[-1], is_stream
-    size = 4 * rows * (len(ids) if top is None else abs(top))
+    rows, width = math.prod(vectors.shape[:-1]), vectors.shape[-1]
+    count = len(ids) if top is None else abs(top)
+    size = 4 * rows * count
     if size > _LARGEST_RESULT:
         raise InputError(f"These logits would take {size_text(size)}. Give tokens= or top=.")
 
     network = model.network
-    mean_row = _mean_row(network.unembedding, bias) if centred else None
+    mean_row = _mean_row(network.unembedding, is_stream) if centred else None
     formed = network.spec.vocab if centred and mean_row is None else len(ids)
-    count = len(ids) if top is None else abs(top)
-    values, places = np.empty((rows, count), np.float32), None
-    if top is not None:
-        places = np.empty(values.shape, np.int32)
+    values = np.empty((rows, count), np.float32)
+    places = None if top is None else np.empty(values.shape, np.int32)
 
     def work(chunk: Chunk) -> tuple[Array, Array | None]:
         if is_stream:
             x = _normed_rows(network.final, vectors, chunk.rows)
         else:
             x = vectors.reshape(rows, width)[chunk.rows]
-        return _unembed(network.unembedding, x, chosen, mean_row, top, centred, bias)
+        return _unembed(network.unembedding, x, chosen, mean_row, top, centred, is_stream)
 
     need = _need(formed, width)
     with open_job(network, "lens") as job:
@@ -281,10 +279,10 @@ def vocabulary_logits(
             if places is not None:
                 places[chunk.real_rows] = np.asarray(ranked)[: chunk.real]
     values = values.reshape(*vectors.shape[:-1], count)
-    dims = [*axes, "vocab" if places is None else "rank"]
-    id_dims = ["vocab"]
+    dims, id_dims = [*axes, "vocab"], ["vocab"]
     if places is not None:
-        ids, id_dims = ids[places].reshape(values.shape), dims
+        dims = id_dims = [*axes, "rank"]
+        ids = ids[places].reshape(values.shape)
     coords: dict[str, Any] = {"vocab": (id_dims, ids)}
     if model.tokenizer is not None:
         coords["token"] = id_dims, token_labels(codec(model), ids)

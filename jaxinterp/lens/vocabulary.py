@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxinterp.errors import InputError
+from jaxinterp.interventions.prompts import PromptsLike, as_prompts
 from jaxinterp.model.api import Model, codec
 
 Tokens = Sequence[int | str] | np.ndarray
@@ -19,6 +20,19 @@ def token_ids(model: Model, tokens: Tokens | int) -> np.ndarray:
     named = dict(zip(texts, codec(model).named(texts), strict=True))
     ids = [named[token] if isinstance(token, str) else token for token in given]
     return checked_indices(ids, model.spec.vocab, "token id")
+
+
+def answer_ids(model: Model, prompts: PromptsLike, answers: Any) -> np.ndarray:
+    """Give each prompt's answer as the id of the one token that would follow it."""
+    coder, prompts = codec(model), as_prompts(prompts)
+    ids = coder.answers(prompts, coder.batch(prompts), answers)
+    for row, tokens in enumerate(ids):
+        if len(tokens) != 1:
+            raise InputError(
+                f"A logit belongs to one token, and the answer to prompt {row} is "
+                f"{coder.show(tokens)}. Move all but the token of interest into the prompt."
+            )
+    return np.ravel(ids)
 
 
 def checked_indices(value: Any, size: int, axis: str, *, single: bool = False) -> np.ndarray:

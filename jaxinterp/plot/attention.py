@@ -17,6 +17,7 @@ from jaxinterp.nn.outline import outline
 from jaxinterp.plot.figure import Figure
 from jaxinterp.plot.heat import plain
 from jaxinterp.plot.view import View
+from jaxinterp.resolve.labelled import token_labels
 
 _MAX_PANELS = 48
 _MAX_LABELS = 32
@@ -157,8 +158,6 @@ def _labels(model: Model, prompts: PromptsLike) -> list[str]:
             f"Patterns on {lengths[0]} to {lengths[-1]} tokens cannot be averaged. Give one "
             "prompt, or prompts of one length."
         )
-    labels = []
-    for position, (first, *others) in enumerate(zip(*tokens, strict=True)):
-        text = str(first) if model.tokenizer is None else codec(model).labels([first])[0]
-        labels.append(text if set(others) <= {first} else f"[{position}]")
-    return labels
+    ids = np.array(tokens)
+    is_shared, texts = (ids == ids[0]).all(0), token_labels(codec(model), ids[0])
+    return [text if is_shared[position] else f"[{position}]" for position, text in enumerate(texts)]

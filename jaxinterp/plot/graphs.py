@@ -10,7 +10,6 @@ import pandas as pd
 
 from jaxinterp.errors import InputError
 from jaxinterp.graphs.checking import Replay
-from jaxinterp.graphs.influence import removal_effects
 from jaxinterp.graphs.result import Graph
 from jaxinterp.model.api import Model
 from jaxinterp.plot.tokens import visible
@@ -54,11 +53,8 @@ def graph(
     is_shown = np.arange(len(graph.nodes)) >= first_logit
     is_shown[graph.nodes.influence[:first_logit].nlargest(max_nodes).index] = True
     shown = graph._take(is_shown)
-    nodes = shown.nodes.assign(
-        predicted=removal_effects(graph.nodes, graph.weights, first_logit)[is_shown], exact=np.nan
-    )
-    nodes.loc[nodes.kind == "logit", "predicted"] = np.nan
-    promoted: list[list[str]] = []
+    nodes = shown.nodes.assign(predicted=graph._predicted(first_logit)[is_shown], exact=np.nan)
+    promoted: list[list[str]] = [[]] * (len(nodes) - len(graph.answers))
     if (model := graph._model if model is None else model) is not None:
         replay = Replay(model, graph._origin, shown.nodes)
         nodes["exact"] = replay.effects(graph.nodes["index"][first_logit])
@@ -66,9 +62,7 @@ def graph(
 
     columns, rows = _lay_out(nodes)
     nodes["name"] = _names(shown)
-    nodes["promotes"] = [[*map(visible, each)] for each in promoted] + [[]] * (
-        len(nodes) - len(promoted)
-    )
+    nodes["promotes"] = [[*map(visible, each)] for each in promoted] + [[]] * len(graph.answers)
     drawing = {"nodes": json.loads(nodes.to_json(orient="records")), "edges": _edges(shown)}
     return View(
         "graph.html",
@@ -79,7 +73,8 @@ def graph(
         width=columns.end.max() + 30,
         height=rows.end.max(),
         bottom=BOTTOM,
-        graph=graph,
+        scores=graph.scores,
+        answer=graph.answers[0],
         counts=(len(nodes), len(graph.nodes)),
     )
 
@@ -95,9 +90,8 @@ def _lay_out(nodes: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
 
     def bands(counts: pd.Series, start: int) -> pd.DataFrame:
         sizes = counts * PITCH + GAP
-        return pd.DataFrame(
-            {"start": start + sizes.cumsum() - sizes, "end": start + sizes.cumsum()}
-        )
+        ends = start + sizes.cumsum()
+        return pd.DataFrame({"start": ends - sizes, "end": ends})
 
     columns = bands(place.groupby(nodes.position).max() + 1, LEFT)
     rows = bands((line.groupby(nodes.layer).max() + 1)[::-1], TOP)

@@ -111,6 +111,7 @@ def heatmap(
         axes = [ax]
     else:
         raise InputError(f"One ax cannot hold the axes {values.dims}. Select two, or leave ax out.")
+    ticks, aspect = (_MAX_TICKS, 20) if len(panels) == 1 else (_MAX_TICKS // 2, 40)
     for axis, (name, panel) in zip(axes, panels, strict=True):
         cells = np.atleast_2d(np.asarray(panel, dtype=float))
         image = axis.imshow(
@@ -124,13 +125,12 @@ def heatmap(
         if texts is not None:
             _write(axis, cells, np.atleast_2d(panel[TEXT].values), scale)
         down, across = (None, None, *panel.dims)[-2:]
-        _label(axis.xaxis, panel, across, _MAX_TICKS if len(panels) == 1 else _MAX_TICKS // 2)
-        _label(axis.yaxis, panel, down, _MAX_TICKS if len(panels) == 1 else _MAX_TICKS // 2)
+        _label(axis.xaxis, panel, across, ticks)
+        _label(axis.yaxis, panel, down, ticks)
         if name:
             axis.set_title(plain(name), fontsize="medium")
     figure = cast(Figure, axes[0].get_figure(root=True))
     extend = "neither" if vmax is None else _overflow(numbers, scale)
-    aspect = 20 if len(panels) == 1 else 40
     bar = axes[0].figure.colorbar(image, ax=axes, aspect=aspect, extend=extend)
     bar.set_label("\n".join(map(plain, label)))
     bar.ax.ticklabel_format(useOffset=False)
@@ -174,10 +174,8 @@ def _write(ax: Axes, cells: np.ndarray, texts: np.ndarray, scale: ColourScale) -
 def _overflow(cells: np.ndarray, scale: ColourScale) -> str:
     """Which ends of the colour bar stand for values beyond them too."""
     below, above = (cells < scale.norm.vmin).any(), (cells > scale.norm.vmax).any()
-    if below and above:
-        return "both"
     if below:
-        return "min"
+        return "both" if above else "min"
     return "max" if above else "neither"
 
 
@@ -226,15 +224,11 @@ def _thin(cells: np.ndarray, centre: float) -> np.ndarray:
     """Merge neighbouring columns, keeping the strongest, so that a lone neuron stays visible."""
     if cells.shape[1] <= _MAX_DRAWN:
         return cells
-    kept = []
-    for block in np.array_split(cells, _edges(cells.shape[1]), axis=1):
+    kept, starts = [], cells.shape[1] * np.arange(1, _MAX_DRAWN) // _MAX_DRAWN
+    for block in np.split(cells, starts, axis=1):
         strength = np.where(np.isnan(block), -1, np.abs(block - centre))
         kept.append(block[np.arange(len(block)), strength.argmax(axis=1)])
     return np.stack(kept, axis=1)
-
-
-def _edges(length: int) -> list[int]:
-    return [length * i // _MAX_DRAWN for i in range(1, _MAX_DRAWN)]
 
 
 def _label(axis: Axis, panel: xr.DataArray, dim: Hashable | None, most: int) -> None:

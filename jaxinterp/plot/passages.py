@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -16,7 +15,7 @@ from jaxinterp.interventions.arrays import NamedArray
 from jaxinterp.interventions.prompts import PromptsLike
 from jaxinterp.model.api import Model
 from jaxinterp.plot.baseline import mean_baseline
-from jaxinterp.plot.colours import ColourScale, ink, scale_for
+from jaxinterp.plot.colours import ColourScale, scale_for
 from jaxinterp.plot.tokens import as_labelled, is_array, tokens_along
 from jaxinterp.plot.view import View
 
@@ -24,28 +23,19 @@ _MAX_TOKENS = 50_000
 _LEGEND_STOPS = 11
 
 
-@dataclass(frozen=True)
-class ShownToken:
+class ShownToken(NamedTuple):
     text: str
     hint: str  # shown on hovering
-    background: str
-    ink: str
+    colour: np.ndarray
     marked: bool = False
     after_gap: bool = False  # tokens before it were left out
 
 
-@dataclass(frozen=True)
-class Line:
-    label: str
-    tokens: list[ShownToken]
-
-
-@dataclass(frozen=True)
-class Passage:
+class Passage(NamedTuple):
     """Lines that share a scale."""
 
     heading: str
-    lines: list[Line]
+    lines: list[tuple[str, list[ShownToken]]]  # each with its label
     scale: ColourScale
 
     @property
@@ -122,13 +112,13 @@ def text(
     for index in np.ndindex(array.shape[:-1]):
         row = array.values[index]
         shown = [
-            _token(token or f"[{at}]", f"position {at}: {value:.4g}", colour, after_gap=gap)
+            ShownToken(token or f"[{at}]", f"position {at}: {value:.4g}", colour, after_gap=gap)
             for token, at, value, colour, gap in zip(
                 texts[index], positions, row, scale.colour(row), gaps, strict=True
             )
             if token or not np.isnan(value)  # padding has neither
         ]
-        lines.append(Line(_named(array, array.dims[:-1], index), shown))
+        lines.append((_named(array, array.dims[:-1], index), shown))
     heading = str(array.attrs.get("metric") or array.name or "")
     return View("passages.html", title, passages=[Passage(heading, lines, scale)])
 
@@ -188,23 +178,17 @@ def examples(
             *(unit[name].values for name in needed), strict=True
         ):
             shown = [
-                _token(token, f"position {position + at}: {near:.4g}", colour, marked=at == 0)
+                ShownToken(token, f"position {position + at}: {near:.4g}", colour, marked=at == 0)
                 for token, at, near, colour in zip(
                     texts, offsets, row, scale.colour(row), strict=True
                 )
                 if token
             ]
             if shown:
-                lines.append(Line(f"{value:.4g} in prompt {prompt}", shown))
+                lines.append((f"{value:.4g} in prompt {prompt}", shown))
         heading = ", ".join(filter(None, [*chosen, _named(top["value"], units, index)]))
         passages.append(Passage(heading, lines, scale))
     return View("passages.html", title, passages=passages)
-
-
-def _token(
-    text: str, hint: str, colour: np.ndarray, *, marked: bool = False, after_gap: bool = False
-) -> ShownToken:
-    return ShownToken(str(text), hint, to_hex(tuple(colour)), ink(colour), marked, after_gap)
 
 
 def _named(array: xr.DataArray, axes: Sequence[Any], index: tuple[int, ...]) -> str:

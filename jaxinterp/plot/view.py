@@ -5,8 +5,10 @@ from os import PathLike
 from typing import Any
 
 import jinja2
+from matplotlib.colors import to_hex
 
 from jaxinterp.files.owned import VIEW_OPENING, save_over_own
+from jaxinterp.plot.colours import ink
 from jaxinterp.plot.tokens import visible
 
 
@@ -39,5 +41,5 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["visible"] = visible
+    environment.filters.update(visible=visible, hex=to_hex, ink=ink)
     return environment
