@@ -129,7 +129,8 @@ def hostile_views(model, monkeypatch):
     top |= {"context": (("rank", "offset"), [HOSTILE])}
     top |= {"context_value": (("rank", "offset"), [values])}
     yield ji.plot.examples(xr.Dataset(top, {"offset": range(-3, 3), title: title}), title=title)
-    monkeypatch.setattr("jaxinterp.loading.tokens.Codec.labels", lambda _, ids: [HOSTILE[ids[0]]])
+    labels = "jaxinterp.loading.tokens.Codec.labels"
+    monkeypatch.setattr(labels, lambda _, ids: [HOSTILE[token] for token in ids])
     yield ji.plot.explore_attention(model, [list(range(len(HOSTILE)))], [(0, 0)], title=title)
 
 
