@@ -82,7 +82,7 @@ EXPLAIN = (
 TRAIN = (Output("training.json", _json("config", "started_from", "held_out_accuracy")),)
 
 
-def save_over_own(path: str | os.PathLike[str], text: str, opening: str, kind: str) -> None:
+def save_over_own(path: str | os.PathLike[str], data: str | bytes, opening: str, kind: str) -> None:
     """Write what `kind`.save gives. Only an empty file or one with this opening is replaced."""
     path = Path(path)
     ours = Output(path.name, rf"(?s)\Z|{opening}")
@@ -91,7 +91,7 @@ def save_over_own(path: str | os.PathLike[str], text: str, opening: str, kind: s
             f"Saving would replace {path}, which {kind}.save did not write. Move it, or choose "
             "another name."
         )
-    write_atomic(path, text)
+    write_atomic(path, data)
 
 
 def check_outputs(out: Path, outputs: Iterable[Output], reads: Iterable[Path | None] = ()) -> None:
