@@ -13,8 +13,9 @@ if metadata.version("jaxlib").startswith("0.10."):
     FLAGS += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
 # A compiled program holds half a megabyte, and six of the 65,530 memory maps that Linux allows.
 MOST_PROGRAMS = 3000
-# Delta layers and experts take several times as long to compile, so their tests count as slow.
-COMPILES_MUCH = re.compile(r"hybrid|qwen3_5|qwen3_moe|olmoe|mixtral|test_model_kinds")
+# Delta layers, experts and mixed precision take several times as long to compile, so their tests
+# count as slow.
+COMPILES_MUCH = re.compile(r"hybrid|qwen3_5|qwen3_moe|olmoe|mixtral|test_model_kinds|mixed")
 
 
 def pytest_configure(config):

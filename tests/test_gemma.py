@@ -27,6 +27,7 @@ def test_every_metric_of_a_neuron_sweep_sees_the_cap(metric):
     assert checks.check(example, most_cells=9) == "compared"
 
 
+@pytest.mark.slow
 def test_the_difference_form_adds_its_change_before_the_cap():
     model = ji.load(tiny.folder("gemma2"), dtype="mixed")
     edit, metric = ji.scale(ji.at("z", head=0, position=-1), 1.02), ji.metrics.log_prob([8, 90])

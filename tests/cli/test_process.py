@@ -31,6 +31,7 @@ def test_help_lists_the_commands_and_imports_nothing_heavy(tmp_path):
     assert "typer" in imported and not imported & HEAVY
 
 
+@pytest.mark.slow
 def test_a_mistake_is_one_line_and_status_2(tmp_path):
     (tmp_path / "c.toml").write_text("modle = 'embedded'")
     ended = start("eval", tmp_path / "c.toml", XDG_CACHE_HOME=str(tmp_path))

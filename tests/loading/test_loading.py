@@ -429,6 +429,7 @@ print((read("VmHWM:") - before) / sum(leaf.nbytes for leaf in jax.tree.leaves(ne
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_loading_peaks_below_one_and_a_half_times_the_weights(tmp_path):
     # The hardest case: nearly all in one tensor, which is twice as large in its file.
     spec = replace(make_spec(config_of("llama")), vocab=1_000_000, tied=True)

@@ -92,6 +92,7 @@ def test_noise_does_not_depend_on_how_prompts_are_chunked(whole):
     np.testing.assert_allclose(found[..., :3], whole, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_noise_is_the_same_on_a_mesh(tmp_path):
     assert jobs.wait(jobs.start(noise_job.on_mesh, tmp_path / "found.npy", devices=4)) == [0]
     np.testing.assert_allclose(np.load(tmp_path / "found.npy"), noise_job.noised(), atol=1e-5)

@@ -78,7 +78,6 @@ def test_the_reported_error_follows_the_true_one_for_edits_of_any_size(weight, m
         assert 0.8 * true < reported < 3 * true
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "edit", "axis"),
     [
@@ -138,7 +137,6 @@ def test_the_second_run_compiles_nothing_and_takes_few_tiles_and_prompts(monkeyp
     assert compiled == [] and 0 < np.mean(rerun) < 0.15
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -154,7 +152,6 @@ def test_the_reported_error_is_that_of_one_bfloat16_pass(options):
     assert 0.8 * mixed < reported < 3 * mixed
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("family", "site"), [("olmo2", "mlp_post"), ("llama", "resid_pre")])
 def test_a_norm_gets_no_rounding_to_blow_up_where_a_whole_vector_is_zeroed(family, site):
     def layers(model):
@@ -174,7 +171,6 @@ def test_a_scaling_that_a_norm_undoes_has_no_effect(factor):
     np.testing.assert_allclose(mixed, wide, atol=1e-4)
 
 
-@pytest.mark.slow
 def test_single_passes_and_attribution_have_float32s_accuracy():
     mixed, wide = in_dtype("gptj", "mixed"), in_dtype("gptj", "float32")
     assert {weight.dtype.name for weight in jax.tree.leaves(mixed)} == {"bfloat16"}
@@ -197,7 +193,6 @@ def test_without_room_for_the_unedited_products_it_runs_precisely(monkeypatch):
     assert 0 < found.attrs["noise"] < 1e-4
 
 
-@pytest.mark.slow
 def test_a_store_keeps_the_error_estimate_and_tells_mixed_from_float32(tmp_path, monkeypatch):
     model = in_dtype("llama", "mixed")
     first = neurons(model, store=tmp_path)
