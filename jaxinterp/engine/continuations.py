@@ -2,14 +2,19 @@
 
 import math
 import warnings
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxinterp.engine import generation, recording
 from jaxinterp.engine.binding import BoundEdit, BoundEdits, bind_all, no_values_for_following
+from jaxinterp.engine.functions import UserFunction
+from jaxinterp.engine.generation import NO_TOKEN, Cutoff, Decoding, IsFinished
+from jaxinterp.engine.jobs import Chunk, open_job
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.arrays import NamedArray
 from jaxinterp.interventions.edits import Edit
@@ -20,9 +25,7 @@ from jaxinterp.nn.network import Network
 from jaxinterp.resolve.finished import Finished
 from jaxinterp.resolve.regions import Region
 
-_USERS_CALL = 6  # the stack level of a warning from `_cutoff`
-
-IsFinished = Callable[[int, list[int]], bool]  # of a prompt's index and its tokens so far
+_USERS_CALL = 5  # the stack level of a warning from `GenerationOptions.decoding`
 
 
 @dataclass(frozen=True)
@@ -65,11 +68,18 @@ class GenerationOptions:
                 "such as 1.0, or leave out samples=."
             )
 
-    def decoding(self, network: Network, finished: IsFinished) -> generation.Decoding:
-        cutoff, temperature = _cutoff(self, network.spec.vocab), float(self.temperature)
-        return generation.Decoding(
-            self.max_tokens, temperature, int(self.seed), finished, cutoff, self.sample
-        )
+    def decoding(self, vocab: int, finished: IsFinished) -> Decoding:
+        how = Decoding(self.max_tokens, float(self.temperature), int(self.seed), finished)
+        cutoff = Cutoff(int(min(self.top_k or vocab, vocab)), float(self.top_p or 1))
+        if cutoff == (vocab, 1):
+            return how
+        if not self.temperature:
+            warnings.warn(
+                "top_k and top_p change nothing at temperature=0, which is greedy. To sample, give "
+                "a temperature such as 1.0.",
+                stacklevel=_USERS_CALL,
+            )
+        return replace(how, cutoff=cutoff) if self.temperature else how
 
 
 class Continuation(NamedTuple):
@@ -89,7 +99,7 @@ class Endings:
 
     def is_end(self, token: int) -> bool:
         eos = getattr(self.codec.tokenizer, "eos_token_id", None)
-        return token in self.end_ids or token in (eos, generation.NO_TOKEN)
+        return token in self.end_ids or token in (eos, NO_TOKEN)
 
     def finished(self, row: int, tokens: list[int]) -> bool:
         if self.is_end(tokens[-1]):
@@ -107,7 +117,7 @@ class Endings:
 
     def why(self, row: int, tokens: list[int]) -> tuple[bool, bool]:
         """Say whether the text was cut off, and whether its logits were finite."""
-        return not self.finished(row, tokens), tokens[-1] != generation.NO_TOKEN
+        return not self.finished(row, tokens), tokens[-1] != NO_TOKEN
 
     def _kept(self, tokens: list[int]) -> list[int]:
         return tokens[:-1] if self.is_end(tokens[-1]) else tokens
@@ -121,18 +131,46 @@ def new_tokens(
     finished: IsFinished,
     *,
     runs_last_token: bool = False,
+    forced: Sequence[list[int]] = (),
 ) -> tuple[BoundEdits, list[list[int]]]:
-    """Bind the edits to the prompts and the tokens to come, and generate those tokens."""
+    """Bind the edits to the prompts and the tokens to come, and generate those tokens.
+
+    With `forced`, there is one prompt, and it gets a reply that begins with each list of tokens.
+    They count towards `max_tokens`, and are decoded one at a time as if the model had chosen them.
+    So position -1, "prompt" and "generated" mean the same in every reply.
+    """
     codec, batch, following = endings.codec, endings.batch, options.max_tokens - 1 + runs_last_token
     codec.check_context(int(batch.lengths.argmax()), batch.width, following)
-    extended = batch.followed_by(np.zeros((len(batch), following), np.int32))
-    bound = bind_all(network, codec, extended, edits)
+    batch = batch.followed_by(np.zeros((len(batch), following), np.int32))
+    bound = bind_all(network, codec, batch, edits)
     require_values_for_replies(bound.edits)
-    extended, how = (
-        extended.cut(batch.width + options.max_tokens - 1),
-        options.decoding(network, finished),
+    batch = batch.cut(batch.width + options.max_tokens - 1)
+    how = options.decoding(network.spec.vocab, finished)
+    prompt_of = np.zeros(len(forced), int) if forced else np.arange(len(batch))
+    for edit in bound.edits if forced else ():
+        edit.functions = {key: _OneReplyAtATime(**vars(f)) for key, f in edit.functions.items()}
+
+    def work(chunk: Chunk) -> list[list[int]]:
+        prompts, draws = prompt_of[chunk.rows], options.sample * len(prompt_of) + chunk.rows
+        decoder = generation.start(network, batch.take(prompts), bound.take(prompts))
+        in_chunk = replace(how, forced=[forced[row] for row in chunk.real_rows]) if forced else how
+        return generation.decode(decoder, prompts[: chunk.real], draws, in_chunk, chunk.report)
+
+    replies: dict[int, list[int]] = {}
+    need = partial(
+        generation.need, network, new_tokens=how.max_tokens, edits=bound, cutoff=how.cutoff
     )
-    return bound, generation.generate(network, extended, bound, how)
+    with open_job(network, "resample" if forced else "generate") as job:
+        for chunk, tokens in job.map(batch.lengths[prompt_of], need, work):
+            replies.update(zip(chunk.real_rows.tolist(), tokens, strict=True))
+    return bound, [replies[row] for row in range(len(prompt_of))]
+
+
+class _OneReplyAtATime(UserFunction):
+    """Shows a function of `ji.apply` the one prompt that it was checked on, in each row in turn."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return jax.vmap(super().__call__)(x[:, None])[:, 0]
 
 
 def require_values_for_replies(edits: Sequence[BoundEdit]) -> None:
@@ -180,17 +218,3 @@ def _stages_to_record(
     region = Region(where, network.spec, longest).require_any()
     recording.requests_for(network, region, average=False)
     return region.stages
-
-
-def _cutoff(options: GenerationOptions, vocab: int) -> generation.Cutoff | None:
-    top_k, top_p = min(options.top_k or vocab, vocab), options.top_p or 1
-    if top_k == vocab and top_p == 1:
-        return None
-    if not options.temperature:
-        warnings.warn(
-            "top_k and top_p change nothing at temperature=0, which is greedy. To sample, give a "
-            "temperature such as 1.0.",
-            stacklevel=_USERS_CALL,
-        )
-        return None
-    return generation.Cutoff(int(top_k), float(top_p))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxinterp.engine import costs, devices
 from jaxinterp.engine.buckets import power_of_two
 from jaxinterp.engine.forward import Edits, Pass, Past, take_rows
-from jaxinterp.engine.jobs import Chunk, MemoryNeed, Report, open_job
+from jaxinterp.engine.jobs import MemoryNeed, Report
 from jaxinterp.engine.slots import Slots
 from jaxinterp.engine.step import Taps, compiled, recorded
 from jaxinterp.interventions.prompts import Batch
@@ -27,6 +26,7 @@ from jaxinterp.nn.transformer import forward
 from jaxinterp.nn.wrapped import OUTPUT
 
 Cache = dict[int, LayerPast]
+IsFinished = Callable[[int, list[int]], bool]  # of a prompt's index and its tokens so far
 NO_TOKEN = -1  # stands where the logits were not finite, and must end its text
 WORTH_SHRINKING = 2  # times `Device.spare_flops`, since a smaller batch compiles every stage again
 
@@ -43,9 +43,9 @@ class Decoding:
     max_tokens: int
     temperature: float
     seed: int
-    finished: Callable[[int, list[int]], bool]  # of a prompt's index and its tokens so far
+    finished: IsFinished
     cutoff: Cutoff | None = None
-    sample: int = 0  # which of several samples this is. Each has random draws of its own.
+    forced: Sequence[list[int]] = ()  # the tokens that each row's reply must begin with
 
 
 class _Sampling(NamedTuple):
@@ -54,23 +54,6 @@ class _Sampling(NamedTuple):
     draws: Int[ArrayLike, " prompt"]  # the number of each prompt's stream of random numbers
     earlier: int  # how many tokens came before this one
     cutoff: Cutoff | None
-
-
-def generate(network: Network, batch: Batch, edits: Edits, how: Decoding) -> list[list[int]]:
-    """Generate the token ids after each prompt. `batch` has empty columns for all but one."""
-
-    def work(chunk: Chunk) -> list[list[int]]:
-        decoder = start(network, batch.take(chunk.rows), edits.take(chunk.rows))
-        draws = how.sample * len(batch) + chunk.rows
-        return decode(decoder, chunk.real_rows, draws, how, chunk.report)
-
-    results: list[list[int]] = [[] for _ in range(len(batch))]
-    needs = partial(need, network, new_tokens=how.max_tokens, edits=edits, cutoff=how.cutoff)
-    with open_job(network, "generate") as job:
-        for chunk, replies in job.map(batch.lengths, needs, work):
-            for row, tokens in zip(chunk.real_rows, replies, strict=True):
-                results[row] = tokens
-    return results
 
 
 def need(
@@ -179,13 +162,16 @@ def decode(
 ) -> list[list[int]]:
     """Generate for the first rows, which `how.finished` knows as `prompts`. The rest is padding."""
     unembedding = decoder.network.unembedding
-    results: list[list[int]] = [[] for _ in prompts]
+    results = [list(tokens) for tokens in how.forced] or [[] for _ in prompts]
     running = {row: row for row in range(len(prompts))}  # each one's place in the decoder's batch
     for count in range(how.max_tokens):
         sampling = _Sampling(how.temperature, how.seed, draws, count, how.cutoff)
         choice = _choose(unembedding, decoder.hidden, sampling if how.temperature else None)
-        chosen, finite = jax.device_get(choice)
+        chosen, finite = map(np.array, jax.device_get(choice))
         for row, place in list(running.items()):
+            if count < len(results[row]):  # a forced token is read in place of the chosen one
+                chosen[place] = results[row][count]
+                continue
             results[row].append(int(chosen[place]) if finite[place] else NO_TOKEN)
             if how.finished(int(prompts[row]), results[row]):
                 del running[row]

@@ -11,7 +11,7 @@ from jaxinterp.errors import InputError
 from jaxinterp.eval.grading import Verdict
 from jaxinterp.eval.judging import Judge, UsersGrader
 from jaxinterp.eval.replies import Pick
-from jaxinterp.eval.scoring import CHAT_TOKENS, check_tasks, count_verdicts, prompts_of
+from jaxinterp.eval.scoring import check_tasks, count_verdicts, prompts_of, token_limit
 from jaxinterp.eval.tasks import Task
 
 # JAX, NumPy and xarray are imported where they are used, so that grading alone starts quickly.
@@ -89,28 +89,25 @@ def resample(
         - The reply is tokenized whole, also if you give a list of sentences. A token that lies
           across two sentences belongs to the first.
     """
-    from jaxinterp.engine.continuations import GenerationOptions
-    from jaxinterp.eval.prefixes import generate_after_prefixes
+    from jaxinterp.engine.continuations import GenerationOptions, new_tokens
     from jaxinterp.interventions.edits import as_edits
     from jaxinterp.interventions.prompts import as_prompts
     from jaxinterp.loading.traces import read_traces
-    from jaxinterp.model.api import codec, endings_of
+    from jaxinterp.model.api import endings_of
 
     check_tasks([task])
     prompts = as_prompts(prompts_of(model, [task]))
     judge = Judge(prompts.items, [task.answer], True, pick, tolerance, grader)
-    batch = codec(model).batch(prompts)
-    if max_tokens is None:
-        max_tokens = min(CHAT_TOKENS, model.spec.context - batch.width + 1)
+    max_tokens = token_limit(model, prompts, max_tokens)
     options = GenerationOptions(max_tokens, temperature, seed, stop)
     options.check_samples(samples)
     endings = endings_of(model, prompts, options)
-    (trace,) = read_traces(codec(model), prompts, batch, [reply])
+    (trace,) = read_traces(endings.codec, prompts, endings.batch, [reply])
     _require_unfinished(trace, endings, max_tokens)
 
     # Sample by sample, so that asking for more samples leaves the earlier ones as they were.
-    prefixes = [trace.ids[:cut] for cut in trace.cuts] * samples
-    tokens = generate_after_prefixes(model.network, endings, as_edits(edits), options, prefixes)
+    kept, given = [trace.ids[:cut] for cut in trace.cuts] * samples, as_edits(edits)
+    _, tokens = new_tokens(model.network, endings, given, options, endings.finished, forced=kept)
     replies = [endings.reply(0, ids) for ids in tokens]
     verdicts = [judge.verdict(0, *each) for each in replies]
     result = _tabulate(trace.sentences, [text for text, *_ in replies], verdicts)

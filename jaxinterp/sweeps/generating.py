@@ -7,11 +7,12 @@
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
-from jaxtyping import Int
 
 from jaxinterp.engine import costs, devices, generation
 from jaxinterp.engine.buckets import count_bucket
@@ -22,15 +23,14 @@ from jaxinterp.engine.kept import KeptPass
 from jaxinterp.eval.judging import Judge
 from jaxinterp.interventions.prompts import Batch
 from jaxinterp.nn.context import PAST_POINT
-from jaxinterp.storage.replies import Graded
-from jaxinterp.sweeps.cells import CellNumbers
+from jaxinterp.storage.replies import Entry, Graded
 from jaxinterp.sweeps.problem import Problem
 from jaxinterp.sweeps.rows import RowEdits
 from jaxinterp.sweeps.savings import first_column
 from jaxinterp.sweeps.tiles import CONTROL
 
-Entries = Int[np.ndarray, "entry 2"]  # a cell, or CONTROL, and the place of a prompt in its chunk
-Rows = Int[np.ndarray, "row 3"]  # an entry and the number of a sample
+# Here an `Entry` is a cell, or CONTROL, and the place of a prompt in its chunk.
+Row = tuple[int, int, int]  # an entry and the number of a sample
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,10 @@ class Grading:
     endings: Endings
     judge: Judge
     lookahead: int  # the tokens past `max_tokens` that may be generated to settle a verdict
+
+    @property
+    def longest(self) -> GenerationOptions:
+        return replace(self.options, max_tokens=self.options.max_tokens + self.lookahead)
 
     def is_finished(self, prompt: int, tokens: list[int]) -> bool:
         if self.endings.finished(prompt, tokens):
@@ -68,7 +72,7 @@ def need(problem: Problem, grading: Grading, length: int) -> MemoryNeed:
 
 
 def row_need(problem: Problem, grading: Grading, length: int) -> MemoryNeed:
-    network, tokens = problem.network, grading.options.max_tokens + grading.lookahead
+    network, tokens = problem.network, grading.longest.max_tokens
     row = generation.need(network, length, new_tokens=tokens, edits=problem.background)
     resuming = length * costs.past_bytes(network) + problem.edit.n_bytes(length)
     masks = costs.point_bytes(network, problem.edit.sites, length) * length
@@ -85,14 +89,10 @@ class ChunkReplies:
 
     def __init__(self, problem: Problem, grading: Grading, chunk: Chunk, job: Job) -> None:
         self.problem, self.grading, self.chunk, self.job = problem, grading, chunk, job
-        self.batch, self.cells = (
-            problem.scorer.batch.take(chunk.rows),
-            problem.cells.take(chunk.rows),
-        )
-        self.edit, self.background = (
-            problem.edit.take(chunk.rows),
-            problem.background.take(chunk.rows),
-        )
+        self.batch = problem.scorer.batch.take(chunk.rows)
+        self.cells = problem.cells.take(chunk.rows)
+        self.edit = problem.edit.take(chunk.rows)
+        self.background = problem.background.take(chunk.rows)
         self.kept = None if problem.runs_all_columns else self._unedited_run()
 
     def _unedited_run(self) -> KeptPass:
@@ -103,37 +103,31 @@ class ChunkReplies:
         return KeptPass(run, {-1: (INPUT,), **in_layers, last: (INPUT,)}, max(run.start, start))
 
     def __call__(
-        self, entries: Entries, most_cells: int | None
-    ) -> Iterator[tuple[Entries, list[list[Graded]]]]:
-        """Yield some entries at a time, with the graded samples of each."""
-        if self.problem.has_function:
-            yield from self._with_all_prompts(entries)
-            return
-        samples = self.grading.samples
-        entries = entries[np.argsort(self._entry_stages(entries[:, 0]), kind="stable")]
-        rows = np.column_stack(
-            [entries.repeat(samples, 0), np.tile(np.arange(samples), len(entries))]
-        )
-        size, pending, finished = self._batch_size(len(rows), most_cells), [], 0
+        self, entries: list[Entry], most_cells: int | None
+    ) -> Iterator[dict[Entry, list[Graded]]]:
+        """Yield the graded samples of some entries at a time."""
+        rows, size = self._rows(entries, most_cells)
+        pending: dict[Entry, list[Graded]] = defaultdict(list)
+        wanted = set(entries)
         for first in range(0, len(rows), size):
-            pending += self._generated(rows[first : first + size], size)
-            count = len(pending) // samples  # an entry's samples may lie in two batches
-            whole = [pending[i * samples : (i + 1) * samples] for i in range(count)]
-            yield entries[finished : finished + count], whole
-            pending, finished = pending[count * samples :], finished + count
-            self.chunk.report(finished / len(entries))
+            some = rows[first : first + size]
+            for (cell, place, _), graded in zip(some, self._generated(some, size), strict=True):
+                if (cell, place) in wanted:
+                    pending[cell, place].append(graded)
+            # An entry's samples may lie in several batches.
+            whole = [entry for entry in pending if len(pending[entry]) == self.grading.samples]
+            yield {entry: pending.pop(entry) for entry in whole}
+            self.chunk.report((first + len(some)) / len(rows))
 
-    def _with_all_prompts(self, entries: Entries) -> Iterator[tuple[Entries, list[list[Graded]]]]:
-        """A user's function must see every prompt, under one cell at a time."""
-        places, cells = np.arange(len(self.chunk.rows)), np.unique(entries[:, 0])
-        for number, cell in enumerate(cells):
-            by_sample = [
-                self._generated(np.stack(np.broadcast_arrays(cell, places, sample), 1), len(places))
-                for sample in range(self.grading.samples)
-            ]
-            wanted = entries[entries[:, 0] == cell]
-            yield wanted, [[replies[place] for replies in by_sample] for place in wanted[:, 1]]
-            self.chunk.report((number + 1) / len(cells))
+    def _rows(self, entries: list[Entry], most_cells: int | None) -> tuple[list[Row], int]:
+        """List the rows in the order in which to run them, and say how many make a batch."""
+        samples, places = range(self.grading.samples), range(len(self.chunk.rows))
+        if self.problem.has_function:  # it must see every prompt, under one cell at a time
+            cells = sorted({cell for cell, _ in entries})
+            return [(c, p, s) for c, s, p in product(cells, samples, places)], len(places)
+        by_stage = sorted(entries, key=lambda entry: self._entry_stage(entry[0]))
+        rows = [(cell, place, sample) for cell, place in by_stage for sample in samples]
+        return rows, self._batch_size(len(rows), most_cells)
 
     def _batch_size(self, rows: int, most_cells: int | None) -> int:
         """Choose one size for all batches, so that they share compiled code."""
@@ -147,30 +141,27 @@ class ChunkReplies:
         self.chunk.n_bytes = kept + size * row_bytes
         return size * job.data_devices
 
-    def _entry_stages(self, cells: CellNumbers) -> Int[np.ndarray, " cell"]:
-        """Find the first stage that each cell changes. The baseline can start at the last."""
-        return np.where(cells == CONTROL, self.problem.network.spec.layers, self.cells.entry[cells])
+    def _entry_stage(self, cell: int) -> int:
+        """Find the first stage that a cell changes. The baseline can start at the last."""
+        return self.problem.network.spec.layers if cell == CONTROL else int(self.cells.entry[cell])
 
-    def _generated(self, rows: Rows, size: int) -> list[Graded]:
+    def _generated(self, rows: list[Row], size: int) -> list[Graded]:
         cells, places, samples = np.pad(rows, ((0, size - len(rows)), (0, 0)), "edge").T
-        prompts, grading = self.chunk.rows[places].tolist(), self.grading
+        prompts, grading, network = self.chunk.rows[places], self.grading, self.problem.network
         edits = RowEdits(
             self.background.take(places), self.edit.take(places), self.cells, places, cells
         )
         batch = self.batch.take(places)
         reading = None if self.kept is None else self._resumed(self.kept, batch, edits)
-        how = grading.options.decoding(
-            self.problem.network, lambda row, tokens: grading.is_finished(prompts[row], tokens)
-        )
-        how = replace(how, max_tokens=how.max_tokens + grading.lookahead)
+        how = grading.longest.decoding(network.spec.vocab, grading.is_finished)
         draws = samples * len(self.problem.scorer.batch) + prompts
-        decoder = generation.start(self.problem.network, batch, edits, reading)
-        replies = generation.decode(decoder, np.arange(len(rows)), draws, how)
-        return [grading.graded(prompts[row], tokens) for row, tokens in enumerate(replies)]
+        decoder = generation.start(network, batch, edits, reading)
+        replies = generation.decode(decoder, prompts[: len(rows)], draws, how)
+        return list(map(grading.graded, prompts.tolist(), replies))
 
     def _resumed(self, kept: KeptPass, batch: Batch, edits: RowEdits) -> Pass:
         """Plan to read the rows' prompts from the first stage and token that a cell changes."""
-        places, entry = edits.prompt_of, int(self._entry_stages(edits.cell_of).min())
+        places, entry = edits.prompt_of, min(map(self._entry_stage, edits.cell_of))
         layers = {stage: take_rows(past, places) for stage, past in kept.past.layers.items()}
         past = Past(kept.past.columns, layers)
         reading = Pass(kept.network, batch.cut(batch.width), edits, kept.start, past)

@@ -134,17 +134,25 @@ def _fill(
     share: float,
 ) -> None:
     """Generate the replies that are missing, and enter the shares of `todo` and of idle cells."""
+
+    def work(problem: Problem, cells: CellNumbers, first: int, chunk: Chunk) -> None:
+        def key(cell: int, place: int) -> Entry:
+            return CONTROL if cell == CONTROL else first + cell, int(chunk.rows[place])
+
+        picks, places = np.nonzero(problem.cells.live[np.ix_(cells, chunk.real_rows)])
+        entries = [(CONTROL, place) for place in range(chunk.real)]
+        entries += zip(cells[picks].tolist(), places.tolist(), strict=True)
+        if missing := [entry for entry in entries if key(*entry) not in replies.by_entry]:
+            for some in ChunkReplies(problem, grading, chunk, job)(missing, most_cells):
+                replies.write({key(*entry): samples for entry, samples in some.items()})
+
     for number, cells in enumerate(by_edit(todo, problems)):
         problem, rows = problems[number], ledger.rows
-        first, live, measured = (
-            number * len(problem.cells),
-            problem.cells.live,
-            problem.cells.measured,
-        )
-        work = partial(_generate_missing, problem, grading, cells, first, replies, job, most_cells)
-        need = partial(generating.need, problem, grading)
-        job.run(problem.scorer.batch.lengths, need, work, share / len(problems))
+        first = number * len(problem.cells)  # of this problem's cells, among those of all edits
+        need, lengths = partial(generating.need, problem, grading), problem.scorer.batch.lengths
+        job.run(lengths, need, partial(work, problem, cells, first), share / len(problems))
 
+        live, measured = problem.cells.live, problem.cells.measured
         cells = np.union1d(cells, np.flatnonzero(~live.any(1)))
         baseline = np.array([share_correct(replies.by_entry[CONTROL, row]) for row in rows])
         values = np.where(measured[cells], baseline, np.nan)
@@ -152,31 +160,6 @@ def _fill(
             values[place, row] = share_correct(replies.by_entry[first + cells[place], row])
         ledger.write_baseline(rows, baseline, np.zeros(len(rows)))
         ledger.write(first + cells, rows, values)
-
-
-def _generate_missing(
-    problem: Problem,
-    grading: Grading,
-    cells: CellNumbers,
-    first: int,
-    replies: Replies,
-    job: Job,
-    most_cells: int | None,
-    chunk: Chunk,
-) -> None:
-    """Add one chunk's replies. Among all edits' cells, those of this problem start at `first`."""
-
-    def key(entry: Sequence[int]) -> Entry:
-        cell, place = entry
-        return CONTROL if cell == CONTROL else first + cell, int(chunk.rows[place])
-
-    picks, places = np.nonzero(problem.cells.live[np.ix_(cells, chunk.real_rows)])
-    entries = [(CONTROL, place) for place in range(chunk.real)]
-    entries += zip(cells[picks].tolist(), places.tolist(), strict=True)
-    if missing := [entry for entry in entries if key(entry) not in replies.by_entry]:
-        generate = ChunkReplies(problem, grading, chunk, job)
-        for some, samples in generate(np.array(missing), most_cells):
-            replies.write(dict(zip(map(key, some.tolist()), samples, strict=True)))
 
 
 def share_correct(samples: Sequence[Graded]) -> float:
@@ -211,10 +194,9 @@ def measure_graded(
 ) -> xr.DataArray:
     """Give each prompt's share of correct replies under some edits."""
     grading, scorer = bind_graded(model, prompts, metric)
-    longest = replace(grading.options, max_tokens=grading.options.max_tokens + grading.lookahead)
     samples: list[list[Graded]] = [[] for _ in range(len(prompts))]
     for number in range(grading.samples):
-        options, given = replace(longest, sample=number), as_edits(edits)
+        options, given = replace(grading.longest, sample=number), as_edits(edits)
         _, replies = new_tokens(model.network, grading.endings, given, options, grading.is_finished)
         for row, tokens in enumerate(replies):
             samples[row].append(grading.graded(row, tokens))
