@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
-from sympy import Rational
+from sympy import Rational, Symbol
 
 from jaxinterp.eval.algebra import Algebra, Ratio
 from jaxinterp.eval.values import Infinity, Named, Ordered, Relation, Rounded, Unordered, Value
@@ -154,12 +154,8 @@ def _subject(relation: Relation) -> str | None:
 
 
 def _is_variable(side: Value) -> TypeGuard[Ratio]:
-    return (
-        isinstance(side, Ratio)
-        and side.bottom == 1
-        and side.top.is_Symbol
-        and (not side.top.is_Dummy)
-    )
+    """Whether it is one letter. A stand-in for another value is of a subclass of `Symbol`."""
+    return isinstance(side, Ratio) and side.bottom == 1 and type(side.top) is Symbol
 
 
 def _intervals(value: Value) -> list[Ordered] | None:

@@ -1,7 +1,5 @@
 """Whether a text gives the expected answer."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re
@@ -34,6 +32,7 @@ _OPERATION = re.compile(
     r"(?P<basic>[\d)}] ?(?:[-+(]|\*(?! ?10\^)|/ |x ?\d))|[√!|]|\w\(|\\(?!frac|overline)"
     r"|(?<!\*10)(?<!\* 10)\^"
 )
+_PLAIN_CALCULATION = re.compile(r"-?[\d.,]++(?: *+[-+*] *+[\d.,]++)++")
 _UNIT_LETTERS = re.compile(r"(?<=\d)(?:[dghkmpstΩ]|μ[a-z]|[a-z]?[A-Z]\w*)$")
 _LAST_WORDS = re.compile(r"(?:(?:\w++|\S) *+){1,3}\Z")
 
@@ -160,6 +159,8 @@ def grade(text: str, expected: Expected, pick: Pick = "last", *, tolerance: floa
 
         - An unmarked calculation has no result, as in `12 + 7`, "20 is 12 + 7" or "We need 84 /
           12".
+        - A marker is followed by only a sum, difference or product of plain numbers, as in "The
+          answer is 7 + 12", and the expected answer is no calculation itself.
         - The text repeats the prompt, as with "Tom has 3 apples" from the question, or
           ``\boxed{12 + 7}`` for "What is 12 + 7?". This needs the prompt, which `ji.eval.evaluate`
           knows.
@@ -318,7 +319,7 @@ def _same_value(
 def _is_unfinished(
     span: spans.TokenSpan, value: Ratio, rule: Rule, prompt: str, expected: spans.TokenSpan
 ) -> bool:
-    """Whether this is the question's own formula, or an unmarked calculation with no result."""
+    """Whether this is the question's own formula, or a calculation with no result."""
     formula, wanted = (re.sub(r".*[=≈] *(?=.*\d)", "", one.text) for one in (span, expected))
     operation = _OPERATION.search(formula)
     quotient = value.top.is_Integer and re.search("/|frac", formula)
@@ -328,6 +329,8 @@ def _is_unfinished(
         return False
     if formula in prompt:
         return is_calculation or (rule == "unmarked" and bool(re.search(r"\w[-+*/^]", formula)))
+    if rule == "marker" and _PLAIN_CALCULATION.fullmatch(span.text):
+        return not _OPERATION.search(wanted)  # A factorization may be what is expected.
     # As a whole reply, 2^10 is a way to write a number.
     is_alone = span.line.strip(" .") == span.text and not (operation and operation["basic"])
     return is_calculation and rule == "unmarked" and not is_alone
