@@ -269,7 +269,16 @@ def lower_70b(folder):
     Path(folder, "found").write_bytes(pickle.dumps(found))
 
 
-def until_killed(path, chunk, pattern, count):
+def replies(**options):
+    """Sweep two edits of four heads, on four prompts."""
+    where = ji.at("z", layer=[0, 3], head=[0, 1])
+    edits = {"factor": {factor: ji.scale(where, factor) for factor in (0.0, -1.0)}}
+    prompts, answers = ["12+34=", "8+61=", "50+27=", "1+2="], ["46", "69", "77", "3"]
+    options = {"metric": ji.metrics.graded(answers, max_tokens=2), "chunk": 1, **options}
+    return ji.sweep(ji.load("embedded"), prompts, edits, over=("layer", "head"), **options)
+
+
+def until_killed(path, chunk, pattern, count, sweep=None):
     """Sweep, and die by SIGKILL just before a file that matches is put in place once too often."""
     from jaxinterp.storage import store
 
@@ -284,7 +293,8 @@ def until_killed(path, chunk, pattern, count):
         replace(old, new)
 
     os.replace = replace_or_die
-    heads(tiny.load("llama"), store=path, chunk=chunk)
+    sweep = sweep or functools.partial(heads, tiny.load("llama"))
+    sweep(store=path, chunk=chunk)
 
 
 def killed_while_writing(path):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import shutil
+import signal
 
 import jobs
 import numpy as np
@@ -14,7 +15,6 @@ from transformers import PreTrainedTokenizerFast
 
 import jaxinterp as ji
 from jaxinterp.engine import generation
-from jaxinterp.sweeps.generating import ChunkReplies
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cut off at max_tokens")
 
@@ -140,25 +140,26 @@ def test_each_kind_of_layer(family, site, axis, tmp_path):
     assert (result.replies != result.baseline_replies).any()
 
 
-def test_a_stopped_sweep_and_shards_resume_to_the_same_result(tmp_path, monkeypatch):
-    edits = {"factor": {factor: ji.scale(HEADS.where, factor) for factor in (0.0, -1.0)}}
-    metric = ji.metrics.graded(ANSWERS, max_tokens=2)
-    call = functools.partial(
-        ji.sweep, embedded(), PROMPTS, edits, over=OVER, metric=metric, chunk=1
-    )
-    whole, calls, generated = call(), itertools.count(), ChunkReplies._generated
+@pytest.fixture(scope="module")
+def whole():
+    return jobs.replies()
 
-    def stopping(*given):
-        if next(calls) == 2:
-            raise KeyboardInterrupt
-        return generated(*given)
 
-    monkeypatch.setattr(ChunkReplies, "_generated", stopping)
-    with pytest.raises(KeyboardInterrupt):
-        call(store=tmp_path, shard=(0, 2))
+@pytest.mark.slow
+def test_a_killed_sweep_resumes_to_the_same_result(tmp_path, whole):
+    # The first edit and the baseline take five batches, and the second edit takes four.
+    job = jobs.start(jobs.until_killed, tmp_path, 1, "_replies/*.json", 7, jobs.replies)
+    assert jobs.wait(job) == [-signal.SIGKILL]
+    assert len(list(tmp_path.glob("_replies/*.json"))) == 6
+    xr.testing.assert_identical(jobs.replies(store=tmp_path), whole)
+    assert len(list(tmp_path.glob("_replies/*.json"))) == 9  # no batch was generated twice
+
+
+def test_shards_and_a_damaged_store_resume_to_the_same_result(tmp_path, whole):
+    call = jobs.replies
     assert not call(store=tmp_path, shard=(0, 2)).attrs["complete"]
-    assert next(calls) == 3 + 3  # of five batches, the first two were kept
     xr.testing.assert_identical(call(store=tmp_path, shard=(1, 2)), whole)
+    assert len(list(tmp_path.glob("_replies/*.json"))) == 9  # the shards share the baseline's batch
     np.testing.assert_array_equal(xr.open_zarr(tmp_path)["result"], whole)
     next((tmp_path / "_replies").glob("*.json")).write_text("[[0, ")
     with pytest.warns(UserWarning, match="damaged"):
