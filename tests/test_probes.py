@@ -7,7 +7,7 @@ import tiny
 import xarray as xr
 
 import jaxinterp as ji
-from jaxinterp.probes import Settings, direction, fit, scan
+from jaxinterp.probes import Settings, direction, fit, optimum, scan
 from jaxinterp.probes.training import make_task
 
 RNG = np.random.default_rng(0)
@@ -80,20 +80,37 @@ def test_a_default_regression_probe_is_the_ridge_solution():
     assert stopped.train_score < probes.train_score - 0.02
 
 
-def test_a_default_classifier_has_the_least_loss_that_scipy_finds():
+def classes_far_apart():
+    """Few examples for each class, of unequal numbers. The first step already separates them."""
+    labels = np.sqrt(np.arange(100)).astype(int)
+    return NOISE[0].reshape(100, 320)[:, :100] + np.eye(100)[labels], labels
+
+
+def classes_in_a_gap():
     values, y = correlated()
-    labels = (y > 0).astype(int)
-    probes = fit(ji.named(values, "prompt", "embed"), labels)
+    return values, (y > 0).astype(int)
+
+
+@pytest.mark.parametrize("arrays", [np, pytest.param(jnp, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("make", [classes_in_a_gap, classes_far_apart])
+def test_a_default_classifier_has_the_least_loss_that_scipy_finds(make, arrays, monkeypatch):
+    monkeypatch.setattr(optimum, "_array_module", lambda _: arrays)  # an accelerator takes `jnp`
+    values, labels = make()
+    probes = fit(ji.named(values.astype(np.float32), "prompt", "embed"), labels)
     train, x, weights = as_trained(values, probes)
+    targets = labels[train, None] == np.unique(labels)
 
     def loss(weights, logits):
-        log_probs = scipy.special.log_softmax(logits, 1)[np.arange(len(train)), labels[train]]
-        return np.square(weights).sum() / 2 - log_probs.sum()
+        return np.square(weights).sum() / 2 - scipy.special.log_softmax(logits, 1)[targets].sum()
 
-    def loss_of(flat):
-        return loss(flat[2:], x @ flat[2:].reshape(32, 2) + flat[:2])
+    def objective(flat):
+        bias, weights = np.split(flat.reshape(-1, targets.shape[1]), [1])
+        logits = x @ weights + bias
+        errors = scipy.special.softmax(logits, 1) - targets
+        return loss(weights, logits), np.vstack([errors.sum(0), x.T @ errors + weights]).ravel()
 
-    least = scipy.optimize.minimize(loss_of, np.zeros(66), method="L-BFGS-B", tol=1e-12).fun
+    start = np.zeros(weights.size + len(weights))
+    least = scipy.optimize.minimize(objective, start, jac=True, method="L-BFGS-B", tol=1e-12).fun
     reached = loss(weights, values[train] @ probes.weights.values.T + probes.bias.values)
     assert reached == pytest.approx(least, rel=1e-4)
 

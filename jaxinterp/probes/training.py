@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Annotated, Any
 
 import jax
@@ -15,20 +14,18 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 from pydantic import Field
 
-from jaxinterp.engine.buckets import fine_bucket
 from jaxinterp.engine.jobs import MemoryNeed
 from jaxinterp.errors import InputError, suggest
 from jaxinterp.files.config_errors import check_ranges
 from jaxinterp.interventions.arrays import is_named
-from jaxinterp.nn.context import AnyArray
-from jaxinterp.nn.sharding import axis_size, replicate, split_work, to_host
+from jaxinterp.nn.sharding import axis_size, split_work, to_host
+from jaxinterp.probes.optimum import Features, optimum
 from jaxinterp.probes.splits import split
 
 # Training is short and gradients fade fast. With the usual b2 the first ones would freeze the rest.
 _ADAM = optax.scale_by_adam(b2=0.9)
-_LBFGS = optax.scale_by_lbfgs()
-_ROUND, _MOST_ROUNDS = 10, 2000  # steps of L-BFGS between two tests of convergence, and such rounds
-_CLASS_BUCKET = 64  # class counts are rounded up to this, so that similar tasks share a compile
+_CLASS_BUCKET = 64  # Adam's class counts are rounded up to this, so that tasks share a compile
+_NEVER = -1e4  # the bias of a class that is not trained on
 _BLOCK = 256  # examples that are copied at once, to sum or to predict them
 _COPIES_ADVICE = (
     " Prompts that are the same up to the probed token stay on one side of the split. To score "
@@ -46,8 +43,8 @@ NonNegative = Annotated[float, Field(ge=0)]
 class Settings:
     """The options for training probes, which `ji.probes.scan` and `ji.probes.fit` take.
 
-    By default each probe is trained to the optimum of its loss, by L-BFGS. Give `steps` to follow a
-    paper's optimizer, or to trade accuracy for time.
+    By default each probe is trained to the optimum of its loss, by conjugate gradients. Give
+    `steps` to follow a paper's optimizer, or to trade accuracy for time.
 
     Args:
         held_out: The share of the prompts that is kept for scoring. With 0, all are trained on.
@@ -104,6 +101,13 @@ class ProbeTask:
     @property
     def outputs(self) -> int:
         return 1 if self.classes is None else len(self.classes)
+
+    def first_bias(self, outputs: int) -> Float[np.ndarray, " output"]:
+        """Start from the classes' frequencies. Padding and unseen classes can then never win."""
+        if self.classes is None:
+            return np.zeros(1, np.float32)
+        counts = np.bincount(self.y[self.train], minlength=outputs)
+        return np.where(counts > 0, np.log(np.maximum(counts, 1)), _NEVER).astype(np.float32)
 
     def score(self, predicted: np.ndarray, y: np.ndarray) -> np.ndarray:
         return score_of(predicted, y, regress=self.classes is None)
@@ -216,13 +220,13 @@ def fit_probes(
         outs = (block @ weights + bias[:, None] for block in _blocks(x, rows))
         return np.hstack([out[..., 0] if task.classes is None else out.argmax(-1) for out in outs])
 
-    probes = _train(x, task.y, task, settings, mesh)
+    labellings = [task.y, task.shuffled] if settings.control and len(task.test) else [task.y]
+    probes, *controls = _train(x, labellings, task, settings, mesh)
     out = {"train_score": task.score(predict(*probes, task.train), task.y[task.train])}
     if len(task.test):
         predicted = predict(*probes, task.test)
         out = {"score": task.score(predicted, task.y[task.test]), **out}
-        if settings.control:
-            control = _train(x, task.shuffled, task, settings, mesh)
+        for control in controls:
             out["shuffled"] = task.score(predict(*control, task.test), task.shuffled[task.test])
         out["prediction"] = predicted if task.classes is None else task.classes[predicted]
     if settings.keep_weights:
@@ -251,129 +255,86 @@ def _total(
 
 
 def _train(
+    x: np.ndarray, ys: list[np.ndarray], task: ProbeTask, settings: Settings, mesh: Mesh | None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Weights [probe, feature, output] and biases [probe, output] for each `y`, in its units."""
+    centres, spreads = [0.0] * len(ys), [1.0] * len(ys)
+    if task.classes is None:
+        centres = [float(y[task.train].mean()) for y in ys]
+        spreads = [float(y[task.train].std()) for y in ys]
+        ys = [((y - centres[i]) / spreads[i]).astype(np.float32) for i, y in enumerate(ys)]
+    if settings.steps is None:
+        trained = _to_optimum(x, ys, task, settings.l2, mesh)
+    else:
+        trained = [_by_adam(x, y, task, settings, mesh) for y in ys]
+    for (weights, bias), centre, spread in zip(trained, centres, spreads, strict=True):
+        yield weights * spread, bias * spread + centre
+
+
+def _to_optimum(
+    x: np.ndarray, ys: list[np.ndarray], task: ProbeTask, l2: float, mesh: Mesh | None
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    bias = task.first_bias(task.outputs)
+    seen = np.flatnonzero(bias > _NEVER)
+    found = np.zeros((len(ys), len(x), x.shape[2] + 1, task.outputs), np.float32)
+    found[:, :, -1] = bias
+    for probe, values in enumerate(x):
+        features = Features.of(values[task.train], l2, mesh)
+        for weights, y in zip(found[:, probe], ys, strict=True):
+            labels = y[None, task.train]
+            targets = labels if task.classes is None else labels == seen[:, None]
+            weights[:, seen] = optimum(features, targets.astype(np.float32), bias[seen], mesh).T
+    return [(each[:, :-1], each[:, -1]) for each in found]
+
+
+def _by_adam(
     x: np.ndarray, y: np.ndarray, task: ProbeTask, settings: Settings, mesh: Mesh | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Weights [probe, feature, output] and biases [probe, output], in the units of `y`."""
-    probes, _, width = x.shape
-    outputs, regress = task.outputs, task.classes is None
+    (probes, _, width), outputs, (steps, size) = x.shape, task.outputs, task.batches.shape
     padded = outputs if outputs < _CLASS_BUCKET else outputs + -outputs % _CLASS_BUCKET
-    bias = np.zeros((probes, padded), np.float32)
-    centre, spread = 0.0, 1.0
-    if regress:
-        centre, spread = float(y[task.train].mean()), float(y[task.train].std())
-        y = ((y - centre) / spread).astype(np.float32)
-    else:
-        # Start from the classes' frequencies. Padding and unseen classes can then never win.
-        counts = np.bincount(y[task.train], minlength=padded)
-        bias[:] = np.where(counts > 0, np.log(np.maximum(counts, 1)), -1e4)
-    start = np.zeros((probes, width, padded), np.float32), bias
-    l2 = np.float32(settings.l2 / len(task.train))
-    if settings.steps is None:
-        size = fine_bucket(len(task.train))
-        optima = [
-            _optimum((weights, biases), _batch(values, y, task.train, size, mesh), l2, task, mesh)
-            for values, weights, biases in zip(x, *start, strict=True)
-        ]
-        weights, bias = map(np.stack, zip(*optima, strict=True))
-    else:
-        params = jax.device_put(start)
-        state = _start(params)
-        peak = 0.5 / width**0.5 if settings.learning_rate is None else settings.learning_rate
-        for step, rows in enumerate(task.batches):
-            rate = np.float32(peak * (1 + np.cos(np.pi * step / settings.steps)) / 2)
-            minibatch = _batch(x, y, rows, len(rows), mesh)
-            params, state = _step(params, state, minibatch, rate, l2, regress, mesh)
-        weights, bias = (to_host(mesh, p) for p in params)
-    return weights[..., :outputs] * spread, bias[..., :outputs] * spread + centre
+    bias = np.tile(task.first_bias(padded), (probes, 1))
+    params = jax.device_put((np.zeros((probes, width, padded), np.float32), bias))
+    state, l2 = _start(params), np.float32(settings.l2 / len(task.train))
+    peak = 0.5 / width**0.5 if settings.learning_rate is None else settings.learning_rate
+    batches = np.pad(task.batches, ((0, 0), (0, -size % axis_size(mesh, "data"))))
+    shares = (np.arange(batches.shape[1]) < size) / np.float32(size)
+    for step, rows in enumerate(batches):
+        rate = np.float32(peak * (1 + np.cos(np.pi * step / steps)) / 2)
+        minibatch = x[:, rows], y[rows], shares
+        params, state = _step(params, state, minibatch, rate, l2, task.classes is None, mesh)
+    weights, bias = (to_host(mesh, part)[..., :outputs] for part in params)
+    return weights, bias
 
 
-Params = tuple[Float[AnyArray, "*probe feature output"], Float[AnyArray, "*probe output"]]
-# Values, labels and each example's share of the loss, which is 0 if it is filler.
-Batch = tuple[Float[AnyArray, "*probe batch feature"], AnyArray, Float[AnyArray, " batch"]]
+Params = tuple[Float[Array, "*probe feature output"], Float[Array, "*probe output"]]
 _start = jax.jit(_ADAM.init)
 
 
-def _batch(x: np.ndarray, y: np.ndarray, rows: np.ndarray, size: int, mesh: Mesh | None) -> Batch:
-    """Some examples, filled up to at least `size`."""
-    padded = np.pad(rows, (0, size + -size % axis_size(mesh, "data") - len(rows)))
-    shares = (np.arange(len(padded)) < len(rows)) / np.float32(len(rows))
-    return x[..., padded, :], y[padded], shares.astype(np.float32)
-
-
-def _loss(probe: Params, batch: Batch, l2: Array, regress: bool) -> Array:
-    (weights, bias), (x, y, shares) = probe, batch
-    out = jnp.matmul(x, weights, precision="highest") + bias
-    if regress:
-        errors = optax.l2_loss(out[:, 0], y)
-    else:
-        errors = optax.softmax_cross_entropy(out, jax.nn.one_hot(y, len(bias)))
-    return (errors * shares).sum() + l2 * optax.l2_loss(weights).sum()
-
-
-@partial(jax.jit, static_argnames=("regress", "mesh"), donate_argnums=(0, 1))
+@jax.jit(static_argnames=("regress", "mesh"), donate_argnums=(0, 1))
 def _step(
     params: Params,
     state: optax.OptState,
-    minibatch: Batch,
+    minibatch: tuple[Float[Array, "probe batch feature"], Array, Float[Array, " batch"]],
     rate: Array,
     l2: Array,
     regress: bool,
     mesh: Mesh | None,
 ) -> tuple[Params, optax.OptState]:
-    """One step of Adam for all probes."""
+    """One step of Adam for all probes.
+
+    `minibatch` holds values, labels and each example's share of the loss, which is 0 for filler.
+    """
     x, y, shares = minibatch
     x = split_work(mesh, jnp.swapaxes(x, 0, 1)).swapaxes(0, 1)
-    gradient = jax.grad(lambda probe, x: _loss(probe, (x, y, shares), l2, regress))
-    updates, state = _ADAM.update(jax.vmap(gradient)(params, x), state)
+
+    def loss(probe: Params, x: Array) -> Array:
+        weights, bias = probe
+        out = jnp.matmul(x, weights, precision="highest") + bias
+        if regress:
+            errors = optax.l2_loss(out[:, 0], y)
+        else:
+            errors = optax.softmax_cross_entropy(out, jax.nn.one_hot(y, len(bias)))
+        return (errors * shares).sum() + l2 * optax.l2_loss(weights).sum()
+
+    updates, state = _ADAM.update(jax.vmap(jax.grad(loss))(params, x), state)
     return jax.tree.map(lambda p, update: p - rate * update, params, updates), state
-
-
-def _optimum(
-    probe: Params, batch: Batch, l2: np.floating, task: ProbeTask, mesh: Mesh | None
-) -> list[np.ndarray]:
-    """Train one probe by L-BFGS on all its examples, until its loss stops falling."""
-    regress, batch = task.classes is None, jax.device_put(batch)
-    shapes = jax.eval_shape(_LBFGS.init, probe)
-    state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    for _ in range(_MOST_ROUNDS):
-        probe, state, progress = _lbfgs_round(probe, state, batch, l2, regress, mesh)
-        if progress < (1e-10 if regress else 1e-5):
-            return [to_host(mesh, part) for part in probe]
-    raise InputError(
-        f"A probe has not converged after {_ROUND * _MOST_ROUNDS:,} steps. Raise Settings(l2=), "
-        "or give Settings(steps=) to stop early on purpose."
-    )
-
-
-@partial(jax.jit, static_argnames=("regress", "mesh"))
-def _lbfgs_round(
-    probe: Params, state: optax.OptState, batch: Batch, l2: Array, regress: bool, mesh: Mesh | None
-) -> tuple[Params, optax.OptState, Array]:
-    """Some steps, and the share of the loss that they removed.
-
-    That share comes from the slopes, which keep their digits near the optimum, unlike the loss.
-    """
-    batch = split_work(mesh, jnp.asarray(batch[0])), *batch[1:]
-    evaluate = jax.value_and_grad(lambda probe: _loss(probe, batch, l2, regress))
-
-    def step(_: int, carried: tuple[Any, ...]) -> tuple[Any, ...]:
-        probe, state, loss, gradient, removed = carried
-        direction, state = _LBFGS.update(gradient, state, probe)
-        slope = optax.tree.vdot(gradient, direction)
-
-        def halved(trial: tuple[Any, ...]) -> tuple[Any, ...]:
-            moved = optax.tree.add_scale(probe, -trial[0] / 2, direction)
-            return trial[0] / 2, moved, *evaluate(moved)
-
-        def overshoots(trial: tuple[Any, ...]) -> Array:
-            length, _, new_loss, new_gradient = trial
-            climbs = -optax.tree.vdot(new_gradient, direction) > 0.9 * slope
-            return (climbs | ~(new_loss <= loss * (1 + 1e-6))) & (length > 1e-6)
-
-        untried = jnp.float32(2), probe, loss + jnp.inf, gradient
-        length, probe, loss, gradient = jax.lax.while_loop(overshoots, halved, untried)
-        return probe, state, loss, gradient, removed + length * jnp.abs(slope)
-
-    start = probe, state, *evaluate(probe), jnp.float32(0)
-    probe, state, loss, _, removed = jax.lax.fori_loop(0, _ROUND, step, start)
-    return probe, state, replicate(mesh, removed / (loss + 1e-3))
