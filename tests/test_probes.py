@@ -86,13 +86,18 @@ def classes_far_apart():
     return NOISE[0].reshape(100, 320)[:, :100] + np.eye(100)[labels], labels
 
 
+def classes_with_outliers():
+    values, labels = classes_far_apart()
+    return values * np.where(np.arange(100) % 40, 1, 1000)[:, None], labels
+
+
 def classes_in_a_gap():
     values, y = correlated()
     return values, (y > 0).astype(int)
 
 
 @pytest.mark.parametrize("arrays", [np, pytest.param(jnp, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("make", [classes_in_a_gap, classes_far_apart])
+@pytest.mark.parametrize("make", [classes_in_a_gap, classes_far_apart, classes_with_outliers])
 def test_a_default_classifier_has_the_least_loss_that_scipy_finds(make, arrays, monkeypatch):
     monkeypatch.setattr(optimum, "_array_module", lambda _: arrays)  # an accelerator takes `jnp`
     values, labels = make()

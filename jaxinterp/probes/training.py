@@ -279,11 +279,12 @@ def _to_optimum(
     found = np.zeros((len(ys), len(x), x.shape[2] + 1, task.outputs), np.float32)
     found[:, :, -1] = bias
     for probe, values in enumerate(x):
-        features = Features.of(values[task.train], l2, mesh)
+        features = Features(values[task.train], l2, mesh)
         for weights, y in zip(found[:, probe], ys, strict=True):
             labels = y[None, task.train]
             targets = labels if task.classes is None else labels == seen[:, None]
-            weights[:, seen] = optimum(features, targets.astype(np.float32), bias[seen], mesh).T
+            weights[:, seen] = optimum(features, targets.astype(np.float32), bias[seen]).T
+        del features  # or its copies of the values would outlive the making of the next
     return [(each[:, :-1], each[:, -1]) for each in found]
 
 
