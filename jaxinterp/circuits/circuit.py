@@ -21,6 +21,7 @@ from jaxinterp.interventions.sites import FEATURES
 FORMAT, VERSION = "jaxinterp.circuit", 1
 # Only a circuit with features is saved as this, so that no earlier release reads it without them.
 WITH_FEATURES = "jaxinterp.circuit-with-features"
+_SAVED = ("heads", "mlps", "neurons")  # in both formats
 
 Position = int | str | None  # None is every position
 Place = tuple[int, Position]  # a layer, and a position in it
@@ -174,13 +175,8 @@ class Circuit:
             - `features`, in the second format only, lists
               `[[site, layer, position], [feature, ...]]`.
         """
-        fields: dict[str, object] = {
-            "format": FORMAT,
-            "version": VERSION,
-            "heads": self.heads,
-            "mlps": self.mlps,
-            "neurons": self.neurons,
-        }
+        fields: dict[str, object] = {"format": FORMAT, "version": VERSION}
+        fields |= {name: getattr(self, name) for name in _SAVED}
         if self.features:
             fields |= {"format": WITH_FEATURES, "features": self.features}
         lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in fields.items())
@@ -206,7 +202,7 @@ class Circuit:
         """
 
         def build(fields: Any) -> Circuit:
-            parts = {name: fields[name] for name in ("heads", "mlps", "neurons")}
+            parts = {name: fields[name] for name in _SAVED}
             return cls(**parts, features=() if fields["format"] == FORMAT else fields["features"])
 
         return versioned.load(
@@ -262,7 +258,10 @@ def _union(parts: Sequence[Selection]) -> Selection:
 def _kept(given: Any, axis: str, place_of: Callable[[Any], Any]) -> tuple[Any, ...]:
     """Each place with its neurons or features, all in order."""
     kept: dict[Any, set[int]] = defaultdict(set)
-    for key, indices in _pairs(given, f"{axis}s"):
+    for pair in given.items() if isinstance(given, Mapping) else _listed(given, f"{axis}s"):
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InputError(f"{axis}s holds {pair!r}. Give a dict such as {{layer: [7, 19]}}.")
+        key, indices = pair
         kept[place_of(key)].update(_index(i, axis) for i in _listed(indices, f"{axis}s[{key!r}]"))
     return tuple((place, tuple(sorted(kept[place]))) for place in sorted(kept, key=_order))
 
@@ -271,14 +270,6 @@ def _dictionary_place(key: Any) -> DictionaryPlace:
     is_named = isinstance(key, tuple | list) and len(key) > 1 and isinstance(key[0], str)
     layer, position = _entry(key[1:] if is_named else key, "layer")
     return key[0] if is_named else FEATURES, layer, position
-
-
-def _pairs(units: Any, what: str) -> list[Any]:
-    pairs = list(units.items()) if isinstance(units, Mapping) else _listed(units, what)
-    for pair in pairs:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise InputError(f"{what} holds {pair!r}. Give a dict such as {{layer: [7, 19]}}.")
-    return pairs
 
 
 def _listed(values: Any, what: str) -> list[Any]:

@@ -15,9 +15,8 @@ from jaxtyping import Array, Bool
 
 from jaxinterp.circuits import wiring
 from jaxinterp.circuits.edge_circuit import EdgeCircuit
-from jaxinterp.circuits.pairs import PairedRuns, Pairs, embedding_change, head_changes
+from jaxinterp.circuits.pairs import LayerRun, PairedRuns, Pairs, embedding_change, head_changes
 from jaxinterp.engine.jobs import Chunk, open_job
-from jaxinterp.engine.readout import AnyHidden
 from jaxinterp.engine.scoring import Scorer, numbers_on_host
 from jaxinterp.errors import InputError
 from jaxinterp.metrics import MetricLike
@@ -42,15 +41,6 @@ class _Norms(NamedTuple):
     norm: Norm
 
 
-class _OnSource(NamedTuple):
-    """One layer of the source run."""
-
-    first_sender: int  # the index of its first head
-    x: Stream
-    z: Heads
-    mlp_out: Stream
-
-
 def run_circuits(
     model: Model,
     prompts: Any,
@@ -67,20 +57,24 @@ def run_circuits(
     def hidden_states(chunk: Chunk) -> np.ndarray:
         """[prompt, the whole model and then each circuit, scored, embed]"""
         runs = PairedRuns(pairs, chunk.rows)
-        found = [to_host(network.mesh, runs.hidden(runs.base.streams[-1]))]
+        found = [to_host(network.mesh, runs.hidden(runs.base.final))]
         for mask in masks:
             found.append(to_host(network.mesh, runs.hidden(_run(runs, mask))))
             chunk.report((len(found) - 1) / len(masks))
         return np.concatenate(found, 1)
 
+    def measured(scorer: Scorer, hidden: np.ndarray) -> np.ndarray:
+        """[prompt, the whole model and then each circuit]"""
+        cells = np.split(hidden, hidden.shape[1], axis=1)
+        raw = [numbers_on_host(network, scorer, cell, cells[0]) for cell in cells]
+        return scorer.finish(np.stack(raw), raw[0]).T
+
     def scored(chunk: Chunk) -> np.ndarray:
-        return _metrics(pairs, scorer.take(chunk.rows), hidden_states(chunk))
+        return measured(scorer.take(chunk.rows), hidden_states(chunk))
 
     with open_job(network, "faithfulness", progress=progress) as job:
         if scorer.needs_full_batch:
-            found = _metrics(
-                pairs, scorer, job.gather(scorer.batch.lengths, pairs.need, hidden_states)
-            )
+            found = measured(scorer, job.gather(scorer.batch.lengths, pairs.need, hidden_states))
         else:
             found = job.gather(scorer.batch.lengths, pairs.need, scored)
     baseline, values = np.split(found.T.astype(wide(network.dtype)), [1])
@@ -89,40 +83,27 @@ def run_circuits(
     return xr.DataArray(values, coords, ("k", "prompt"), scorer.name, {"metric": scorer.name})
 
 
-def _metrics(pairs: Pairs, scorer: Scorer, hidden: AnyHidden) -> np.ndarray:
-    """[prompt, cell], where the first cell is the unedited run."""
-    cells, unedited = range(hidden.shape[1]), hidden[:, :1]
-    raw = [numbers_on_host(pairs.network, scorer, hidden[:, [i]], unedited) for i in cells]
-    return scorer.finish(np.stack(raw), raw[0]).T
-
-
 def _run(runs: PairedRuns, kept: np.ndarray) -> Stream:
     """The input of the final norm, given the edges [receiver, sender] to keep."""
     network, source, spec = runs.network, runs.source, runs.network.spec
     blocks, norms = [network.block(layer) for layer in range(spec.layers)], None
-    counts, first_senders = wiring.head_counts(spec), wiring.first_senders(spec)
+    counts, firsts = wiring.head_counts(spec), wiring.first_senders(spec)
     if BlockParts(outline(spec).blocks[0]).heads_norm is not None:
         if len({each.z for each in counts}) > 1:
             raise InputError(
                 "An EdgeCircuit cannot run where layers norm their heads' sum and differ in their "
                 "numbers of heads. Use a Circuit of heads, or path_patch."
             )
-        norms = _norms(blocks, source.z)
+        norms = _norms(blocks, [layer.z for layer in source.layers])
     by_layer = np.split(kept, np.cumsum([each.inputs + 1 for each in counts]))
-
-    def stage(layer: int) -> Any:
-        on_source = _OnSource(
-            first_senders[layer], source.streams[layer], source.z[layer], source.mlp_out[layer]
-        )
-        return partial(
-            _layer, packed=blocks[layer], kept=by_layer[layer], norms=norms, source=on_source
-        )
-
+    stages = {
+        layer: partial(_layer, block, by_layer[layer], norms, source.layers[layer], firsts[layer])
+        for layer, block in enumerate(blocks)
+    }
     # What passes from stage to stage is every sender's change from the source run.
-    changes = embedding_change(spec, runs.base.streams[0], source.streams[0])
-    stages = {layer: stage(layer) for layer in range(spec.layers)}
+    changes = embedding_change(spec, runs.base.layers[0].x, source.layers[0].x)
     changes = output_of(forward(stages, changes, runs.context))
-    return _final(source.streams[-1], changes, kept[-1:], norms)
+    return _final(source.final, changes, kept[-1:], norms)
 
 
 @jax.jit
@@ -159,25 +140,23 @@ def _read(x: Stream, changes: Streams, kept: Kept, norms: _Norms | None) -> Stre
     return jax.lax.fori_loop(0, layers, add_heads, reads).astype(x.dtype)
 
 
-@jax.jit(donate_argnums=0)
+@jax.jit(donate_argnames="changes")
 def _layer(
-    changes: Streams,
-    context: Context,
-    *,
     packed: Packed[Block],
     kept: Kept,
     norms: _Norms | None,
-    source: _OnSource,
+    source: LayerRun,
+    first: int,
+    changes: Streams,
+    context: Context,
 ) -> Streams:
-    """`changes`, with how this layer's heads and MLP differ from the source's filled in."""
+    """Fill in the changes of one layer's heads and MLP, which are the senders from `first` on."""
     block, x = BlockParts(packed.unpack()), split_work(packed.mesh, source.x)
-    heads, first = source.z.shape[2], source.first_sender
     z = block.heads_reading(_read(x, changes, kept[:-1], norms), context)
-    changes = jax.lax.dynamic_update_slice_in_dim(
-        changes, head_changes(block, z, source.z), first, 0
-    )
+    heads = head_changes(block, z, source.z)
+    changes = jax.lax.dynamic_update_slice_in_dim(changes, heads, first, 0)
     _, mlp_out = block.outputs(x, source.z, lambda read: _read(read, changes, kept[-1:], norms)[0])
-    return changes.at[first + heads].set(mlp_out.astype(changes.dtype) - source.mlp_out)
+    return changes.at[first + len(heads)].set(mlp_out.astype(changes.dtype) - source.mlp_out)
 
 
 @jax.jit

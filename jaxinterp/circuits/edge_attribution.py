@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 
 from jaxinterp.circuits import wiring
 from jaxinterp.circuits.pairs import (
+    LayerRun,
     PairedRuns,
     Pairs,
     UneditedRun,
@@ -154,11 +155,20 @@ def attribute_edges(
     def recompute(network: Network, stored: Progress, empty: Ledger) -> None:
         fill(network, empty, np.flatnonzero(stored.done.any(0))[:1], 0)
 
+    def manifest() -> dict[str, Any]:
+        return {
+            "method": method_name("edge attribution", rule),
+            **weights_identity(network),
+            "dtype": network.dtype_name,
+            "tokens": prompts_digest(pairs.scorer.batch),
+            "source": prompts_digest(pairs.source),
+            "metric": metric_digest(pairs.scorer),
+            "steps": None if steps is None else int(steps),
+        }
+
     with (
         open_job(network, "attribute_edges", memory, progress) as job,
-        open_ledger(
-            template, lambda: _manifest(pairs, steps, rule), network, recompute, store
-        ) as ledger,
+        open_ledger(template, manifest, network, recompute, store) as ledger,
     ):
         todo = np.flatnonzero(~(ledger.progress.done.all(0) & ledger.progress.baseline_done))
         if len(todo):
@@ -167,24 +177,9 @@ def attribute_edges(
     scores = (found.values.sum(1) / count).reshape(real.shape)
     report_not_finite(scores, real, name)
     coords |= wiring.sharing_coordinate(spec)
-    attrs = {
-        "metric": name,
-        "baseline": float(found.baseline.sum(dtype=float) / count),
-        "rule": rule,
-    }
+    baseline = float(found.baseline.sum(dtype=float) / count)
+    attrs = {"metric": name, "baseline": baseline, "rule": rule}
     return xr.DataArray(scores, coords, ("sender", "receiver"), name, attrs)
-
-
-def _manifest(pairs: Pairs, steps: int | None, rule: Rule) -> dict[str, Any]:
-    return {
-        "method": method_name("edge attribution", rule),
-        **weights_identity(pairs.network),
-        "dtype": pairs.network.dtype_name,
-        "tokens": prompts_digest(pairs.scorer.batch),
-        "source": prompts_digest(pairs.source),
-        "metric": metric_digest(pairs.scorer),
-        "steps": None if steps is None else int(steps),
-    }
 
 
 class _Scoring:
@@ -205,34 +200,31 @@ class _Scoring:
 
     def summed(self, rows: np.ndarray, share: float) -> tuple[Scores, float]:
         """The sums of these prompts' scores and of their baselines."""
-        pairs, scores, baseline = self.pairs, np.zeros(()), 0.0
-        for _, found in self.job.map(
-            pairs.scorer.batch.lengths, pairs.need, self._chunk, share, rows
-        ):
+        lengths, scores, baseline = self.pairs.scorer.batch.lengths, np.zeros(()), 0.0
+        for _, found in self.job.map(lengths, self.pairs.need, self._chunk, share, rows):
             scores, baseline = scores + found[0], baseline + found[1]
         return scores, baseline
 
     def _hidden_states(self, chunk: Chunk) -> np.ndarray:
         runs = PairedRuns(self.pairs, chunk.rows)
-        streams = [_run_between(runs, share).streams[-1] for share in (1.0, *self.shares)]
+        streams = [_run_between(runs, share).final for share in (1.0, *self.shares)]
         return np.concatenate([to_host(runs.network.mesh, runs.hidden(x)) for x in streams], 1)
 
     def _chunk(self, chunk: Chunk) -> tuple[Scores, float]:
         pairs, rows = self.pairs, chunk.rows
         runs, scores = PairedRuns(pairs, rows), np.zeros(())
-        base, is_real = runs.hidden(runs.base.streams[-1]), np.arange(len(rows)) < chunk.real
+        base, is_real = runs.hidden(runs.base.final), np.arange(len(rows)) < chunk.real
         for index, share in enumerate(self.shares):
             run = _run_between(runs, share)
             if self.seeds:
                 seed: Any = self.seeds[index][rows]
             else:
-                hidden = runs.hidden(run.streams[-1])
+                hidden = runs.hidden(run.final)
                 _, seed = metric_with_gradient(pairs.network, runs.scorer, hidden, base)
             final = under_rule(runs.network.final, self.rule)
-            gradient = _before_final_norm(final, run.streams[-1], runs.scored, seed, is_real)
-            scores = scores + _scores(runs, run, gradient, self.rule).astype(float) / len(
-                self.shares
-            )
+            gradient = _before_final_norm(final, run.final, runs.scored, seed, is_real)
+            found = _scores(runs, run, gradient, self.rule)
+            scores = scores + found.astype(float) / len(self.shares)
             chunk.report((index + 1) / len(self.shares))
         if self.baseline is None:
             baseline = metric_on_host(pairs.network, runs.scorer, base, None)
@@ -245,27 +237,20 @@ def _run_between(runs: PairedRuns, share: float) -> UneditedRun:
     """The run whose embedding is this share of the way from the source's to the base's."""
     if share in (0, 1):
         return runs.base if share else runs.source
-    return runs.run(_between(runs.source.streams[0], runs.base.streams[0], share))
-
-
-class _Outputs(NamedTuple):
-    """What one layer's senders give in one run."""
-
-    z: Heads
-    mlp_out: Stream
+    return runs.run(_between(runs.source.layers[0].x, runs.base.layers[0].x, share))
 
 
 def _scores(runs: PairedRuns, run: UneditedRun, gradient: Stream, rule: Rule) -> Scores:
     """Summed over the prompts. Pairs that are no edge hold rubbish."""
-    network, base, source = runs.network, runs.base, runs.source
+    network, base, source = runs.network, runs.base.layers, runs.source.layers
     blocks = [under_rule(network.block(layer), rule) for layer in range(network.spec.layers)]
-    changes = embedding_change(network.spec, source.streams[0], base.streams[0])
+    changes = embedding_change(network.spec, source[0].x, base[0].x)
     for layer, first in enumerate(wiring.first_senders(network.spec)[:-1]):
-        new, old = (_Outputs(each.z[layer], each.mlp_out[layer]) for each in (source, base))
-        changes = _add_changes(changes, blocks[layer], first, new, old, run.z[layer])
-    found = [_logit_scores(network.mesh, changes, gradient)]
+        z = run.layers[layer].z
+        changes = _add_changes(changes, blocks[layer], first, source[layer], base[layer], z)
+    found = [_products(network.mesh, changes, gradient)]
     for layer in reversed(range(network.spec.layers)):
-        x, context = run.streams[layer], runs.context(layer)
+        x, context = run.layers[layer].x, runs.context(layer)
         gradient, scores = _reversed(blocks[layer], x, context, changes, gradient)
         found.append(scores)
     return np.concatenate(jax.device_get(found[::-1]), 1)
@@ -291,7 +276,7 @@ def _before_final_norm(
 
 @jax.jit(donate_argnums=0)
 def _add_changes(
-    changes: Streams, packed: Packed[Block], first: int, new: _Outputs, old: _Outputs, z: Heads
+    changes: Streams, packed: Packed[Block], first: int, new: LayerRun, old: LayerRun, z: Heads
 ) -> Streams:
     """Fill in the changes of one layer's heads and MLP, which are the senders from `first` on."""
     block = BlockParts(packed.unpack())
@@ -304,13 +289,11 @@ def _add_changes(
     return jax.lax.dynamic_update_slice_in_dim(changes, own, first, 0)
 
 
-def _products(mesh: Mesh | None, changes: Streams, gradients: Streams) -> Array:
-    return replicate(mesh, einsum("sbte,rbte->sr", changes, gradients.astype(changes.dtype)))
-
-
 @jax.jit(static_argnums=0)
-def _logit_scores(mesh: Mesh | None, changes: Streams, gradient: Stream) -> Array:
-    return _products(mesh, changes, gradient[None])
+def _products(mesh: Mesh | None, changes: Streams, gradients: Stream | Streams) -> Array:
+    """The scores [sender, receiver], from the gradient at one receiver or at several."""
+    gradients = gradients.reshape(-1, *changes.shape[1:]).astype(changes.dtype)
+    return replicate(mesh, einsum("sbte,rbte->sr", changes, gradients))
 
 
 @jax.jit

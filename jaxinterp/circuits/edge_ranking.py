@@ -84,22 +84,22 @@ def faithfulness_areas(
     """
     scores = _of_every_edge(model.spec, scores)
     sizes = [int(share * int(scores.count())) for share in SHARES]
+    patching: dict[str, Any] = {"ablation": "resample", "reference": source}
 
     def curve(merit: xr.DataArray) -> xr.Dataset:
         # `top` goes by absolute value, which for ranks is their order.
         ranks = scipy.stats.rankdata(merit.values.ravel(), "ordinal", nan_policy="omit")
         ranked = merit.copy(data=ranks.reshape(merit.shape))
         circuits = {k: EdgeCircuit.top(ranked, size) for k, size in enumerate(sizes[:-1])}
-        found = faithfulness(
-            model,
-            prompts,
-            circuits,
-            metric=metric,
-            ablation="resample",
-            reference=source,
-            progress=progress,
-        )
-        return _ending_in_whole_model(found)
+        found = faithfulness(model, prompts, circuits, metric=metric, progress=progress, **patching)
+        # The circuit of all edges is the model itself, so it needs no run.
+        variables = {
+            "faithfulness": ("share", np.hstack([found["faithfulness"].values, 1])),
+            "circuit": (("share", "prompt"), np.vstack([found["circuit"], found["model"]])),
+            "model": found["model"],
+            "nothing": found["nothing"].isel(k=0, drop=True),
+        }
+        return xr.Dataset(variables, attrs=found.attrs)
 
     absolute = curve(abs(scores))
     # Under a loss the source scores above the model, and so do the edges that help.
@@ -112,17 +112,6 @@ def faithfulness_areas(
     result["cpr"] = np.trapezoid(signed["faithfulness"].values, SHARES)
     result["cmd"] = np.trapezoid(abs(1 - absolute["faithfulness"].values), SHARES)
     return result[["cpr", "cmd", "faithfulness", "circuit", "model", "nothing"]]
-
-
-def _ending_in_whole_model(found: xr.Dataset) -> xr.Dataset:
-    """The circuit of all edges is the model itself, so it needs no run."""
-    curve = {
-        "faithfulness": ("share", np.hstack([found["faithfulness"].values, 1])),
-        "circuit": (("share", "prompt"), np.vstack([found["circuit"], found["model"]])),
-        "model": found["model"],
-        "nothing": found["nothing"].isel(k=0, drop=True),
-    }
-    return xr.Dataset(curve, attrs=found.attrs)
 
 
 def _of_every_edge(spec: Spec, scores: xr.DataArray) -> xr.DataArray:

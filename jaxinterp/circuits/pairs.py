@@ -49,11 +49,8 @@ class Pairs:
         bos: bool | None = None,
         mesh: Mapping[str, int] | None = None,
     ) -> "Pairs":
-        coder, network, prompts = (
-            codec(model),
-            on_mesh(model.network, mesh),
-            as_prompts(prompts, bos),
-        )
+        coder, network = codec(model), on_mesh(model.network, mesh)
+        prompts = as_prompts(prompts, bos)
         outline(network.spec).require_parts("An edge circuit", heads=True)
         scorer = bind_metric(network, coder, prompts, coder.batch(prompts), as_metric(metric))
         scorer.require_logits("An edge circuit")
@@ -75,17 +72,24 @@ class Pairs:
         slots = min(keys, batch.columns - self.start)
         # For each token: every sender's change twice over, copies for the receivers, three runs.
         inputs = max(counts.inputs for counts in wiring.head_counts(spec))
-        streams = 2 * sender_count(spec) + 4 * inputs + 9 * spec.layers
+        streams = 2 * wiring.first_senders(spec)[-1] + 4 * inputs + 9 * spec.layers
         held = slots * 4 * spec.width * streams + (keys - slots) * costs.past_bytes(network)
         total = held + 3 * costs.stage_bytes(network, slots, keys)
         # A stage reads all of that, so even on a CPU chunks are best far larger than usual.
         return MemoryNeed(total - total // 8, total // 8)
 
 
+class LayerRun(NamedTuple):
+    """One layer's input, and what its senders give."""
+
+    x: Stream
+    z: Heads
+    mlp_out: Stream
+
+
 class UneditedRun(NamedTuple):
-    streams: list[Stream]  # the input of each layer, and then of the final norm
-    z: list[Heads]
-    mlp_out: list[Stream]
+    layers: list[LayerRun]
+    final: Stream  # the input of the final norm
 
 
 class PairedRuns:
@@ -112,8 +116,8 @@ class PairedRuns:
         taps = Taps(record=("z", "mlp_out"))
         kept = self.prefix.resumed(first, jnp.asarray(x), self.slots, lambda _: taps)
         *blocks, last = (kept.values[stage] for stage in range(self.network.spec.layers + 1))
-        z, mlp_out = ([block[point] for block in blocks] for point in ("z", "mlp_out"))
-        return UneditedRun([stage[INPUT] for stage in (*blocks, last)], z, mlp_out)
+        layers = [LayerRun(block[INPUT], block["z"], block["mlp_out"]) for block in blocks]
+        return UneditedRun(layers, last[INPUT])
 
     def hidden(self, stream: Stream) -> Hidden:
         """What the metric reads, from the input of the final norm."""
@@ -125,14 +129,10 @@ def scored_hidden(final: Packed[FinalNorm], stream: Stream, scored: np.ndarray) 
     return final.unpack().norm(stream[:, None, scored])
 
 
-def sender_count(spec: Spec) -> int:
-    return wiring.first_senders(spec)[-1]
-
-
 @jax.jit(static_argnums=0)
 def embedding_change(spec: Spec, new: Stream, old: Stream) -> Streams:
     """Room for every sender's change, in the graph's order, with the embedding's filled in."""
-    changes = jnp.zeros((sender_count(spec), *new.shape), wide(new.dtype))
+    changes = jnp.zeros((wiring.first_senders(spec)[-1], *new.shape), wide(new.dtype))
     return changes.at[0].set(new.astype(changes.dtype) - old)
 
 
