@@ -32,15 +32,11 @@ class _Piece:
     cells: Int[AnyArray, "position *features"]  # an axis that is not swept has size 1
     at_position: Bool[AnyArray, "prompt slot position"]
 
-    def shares(self, gates: Gates) -> Float[Array, "prompt slot *features"]:
-        by_cell = jnp.where(self.cells == NO_CELL, 0, gates[self.cells])
-        # Two positions may be one token, which is then still edited once.
-        return jnp.minimum(
-            einsum("bsp,p...->bs...", self.at_position.astype(by_cell.dtype), by_cell), 1
-        )
-
     def moved(self, start: Array, target: Array, gates: Gates) -> Array:
-        share = self.shares(gates)
+        by_cell = jnp.where(self.cells == NO_CELL, 0, gates[self.cells])
+        share = einsum("bsp,p...->bs...", self.at_position.astype(by_cell.dtype), by_cell)
+        # Two positions may be one token, which is then still edited once.
+        share = jnp.minimum(share, 1)
         assert self.op.mask is not None
         return jnp.where(self.op.mask, (1 - share) * start + share * target, start)
 

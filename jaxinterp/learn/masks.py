@@ -142,10 +142,8 @@ def mask(
         generator, size = settings.generator("random"), int(chosen.sum())
         others = [generator.random(len(cells)) for _ in range(RANDOM_DRAWS)]
         masks = [chosen, *(_largest(x, live, size) for x in (shuffled.parameters, *others))]
-        learned, control, *random = (
-            gated._replace(values=each.astype(np.float32)) for each in masks
-        )
-        scores = held_out_scores(runs, split, targets, learned, control, whole, random)
+        trials = [gated._replace(values=each.astype(np.float32)) for each in masks]
+        scores = held_out_scores(runs, split, targets, whole, trials)
     labelled = xr.DataArray(chosen.reshape(cells.shape), cells.coords, tuple(cells.coords))
     return Mask(scores, found.losses, labelled, keep, goal)
 

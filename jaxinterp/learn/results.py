@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
@@ -22,20 +22,14 @@ from jaxinterp.sweeps.problem import report_not_finite
 
 VERSION = 1
 INTERVENTIONS = ("learned", "shuffled", "random", "whole", "unedited")
-Result = TypeVar("Result")
 
 
 def held_out_scores(
-    runs: LearningRuns,
-    split: Split,
-    targets: Targets,
-    learned: Trial,
-    shuffled: Trial,
-    whole: Trial,
-    random: list[Trial],
+    runs: LearningRuns, split: Split, targets: Targets, whole: Trial, trials: Iterable[Trial]
 ) -> xr.DataArray:
-    edits = [learned, shuffled, whole, None, *random]
-    own, control, everything, unedited, *draws = runs.scores([split.held_out], edits, targets, 0.05)
+    """Score `trials`, which are the learned one, the shuffled control and the random draws."""
+    edits = [whole, None, *trials]
+    everything, unedited, own, control, *draws = runs.scores([split.held_out], edits, targets, 0.05)
     values = np.stack([own, control, np.mean(draws, 0), everything, unedited])
     report_not_finite(values, True, targets.scorer.name)
     return _labelled_scores(values, split.held_out, targets.scorer.name)
@@ -65,16 +59,31 @@ class Learned:
 
     def _save(self, path: str | Path, own: dict[str, Any]) -> None:
         kind = type(self).__name__
-        opening = {"format": _format(kind), "version": VERSION}
-        shared = {
+        fields = {
+            "format": _format(kind),
+            "version": VERSION,
+            **own,
             "metric": self.scores.name,
             "held_out": self.scores["prompt"].values.tolist(),
             "scores": dict(zip(INTERVENTIONS, self.scores.values.tolist(), strict=True)),
             "losses": self.losses.tolist(),
         }
-        versioned.save(
-            path, json.dumps(opening | own | shared) + "\n", kind, VERSION, _format(kind)
-        )
+        versioned.save(path, json.dumps(fields) + "\n", kind, VERSION, _format(kind))
+
+    @classmethod
+    def _load(cls, path: str | Path, own: Callable[[Any], tuple[Any, ...]]) -> Self:
+        """`own` reads the fields that a subclass adds."""
+
+        def build(fields: Any) -> Any:
+            try:
+                values = [fields["scores"][name] for name in INTERVENTIONS]
+                scores = _labelled_scores(values, fields["held_out"], fields["metric"])
+                return cls(scores, np.array(fields["losses"], np.float32), *own(fields))
+            except (TypeError, ValueError, IndexError) as error:
+                raise InputError(f"The file is damaged ({error!s:.200}). Save it again.") from None
+
+        kind = cls.__name__
+        return versioned.load(path, build, kind, _format(kind), VERSION, noun=kind.lower())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -162,11 +171,10 @@ class Subspace(Learned):
             {'direction': 1, 'embed': 96}
         """
 
-        def build(fields: Any) -> Subspace:
-            rows = np.array(fields["directions"], np.float32)
-            return cls(*_shared(fields), named(rows, "direction", fields["axis"]))
+        def own(fields: Any) -> tuple[NamedArray]:
+            return (named(np.array(fields["directions"], np.float32), "direction", fields["axis"]),)
 
-        return _load(path, build, "Subspace")
+        return cls._load(path, own)
 
     def __repr__(self) -> str:
         return self._described(f"Subspace of rank {sizes(self.directions)['direction']}")
@@ -254,14 +262,13 @@ class Mask(Learned):
             True
         """
 
-        def build(fields: Any) -> Mask:
+        def own(fields: Any) -> tuple[xr.DataArray, bool, str]:
             axes = dict(fields["axes"])
             flags = np.zeros([len(labels) for labels in axes.values()], bool)
             flags.flat[fields["chosen"]] = True
-            chosen = xr.DataArray(flags, axes, tuple(axes))
-            return cls(*_shared(fields), chosen, fields["keep"], fields["goal"])
+            return xr.DataArray(flags, axes, tuple(axes)), fields["keep"], fields["goal"]
 
-        return _load(path, build, "Mask")
+        return cls._load(path, own)
 
     def __repr__(self) -> str:
         size = f"{int(self.chosen.sum()):,} of {self.chosen.size:,} cells"
@@ -279,19 +286,3 @@ def _format(kind: str) -> str:
 def _labelled_scores(values: Any, prompts: Any, name: str) -> xr.DataArray:
     coords = {"intervention": list(INTERVENTIONS), "prompt": prompts}
     return xr.DataArray(np.asarray(values, np.float32), coords, tuple(coords), name)
-
-
-def _shared(fields: Any) -> tuple[xr.DataArray, np.ndarray]:
-    values = [fields["scores"][name] for name in INTERVENTIONS]
-    scores = _labelled_scores(values, fields["held_out"], fields["metric"])
-    return scores, np.array(fields["losses"], np.float32)
-
-
-def _load(path: str | Path, build: Callable[[Any], Result], kind: str) -> Result:
-    def checked(fields: Any) -> Result:
-        try:
-            return build(fields)
-        except (TypeError, ValueError, IndexError) as error:
-            raise InputError(f"The file is damaged ({error!s:.200}). Save it again.") from None
-
-    return versioned.load(path, checked, kind, _format(kind), VERSION, noun=kind.lower())

@@ -124,18 +124,13 @@ def subspace(
     readout = replace(problem.scorer.readout, kind="accuracy")
     accuracy = Targets(replace(problem.scorer, name="accuracy", readout=readout))
     whole = Trial(_patch_ops, "basis", None)
-
-    def patching(directions: Directions) -> Trial:
-        return whole._replace(values=np.asarray(_orthonormal(directions)))
-
+    objective = Objective(start, -1.0, whole, lambda directions, _: (_orthonormal(directions), 0.0))
     with steady_shapes(), open_job(problem.network, "learn", memory, progress) as job:
         runs = LearningRuns(problem, job)
-        objective = Objective(
-            start, -1.0, whole, lambda directions, _: (_orthonormal(directions), 0.0)
-        )
         found, shuffled = fit_with_control(runs, objective, split, settings)
-        learned, control, *random = map(patching, (found.parameters, shuffled.parameters, *others))
-        scores = held_out_scores(runs, split, accuracy, learned, control, whole, random)
+        bases = map(_orthonormal, (found.parameters, shuffled.parameters, *others))
+        trials = [whole._replace(values=np.asarray(basis)) for basis in bases]
+        scores = held_out_scores(runs, split, accuracy, whole, trials)
     return Subspace(scores, found.losses, named(_orthonormal(found.parameters), "direction", axis))
 
 
