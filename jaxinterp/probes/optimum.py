@@ -118,9 +118,9 @@ def optimum(features: Features, targets: Logits, bias: np.ndarray) -> np.ndarray
             slope = float(xp.vdot(point.errors, change)) + along + length * squared
         return length, point
 
-    weights = np.outer(bias, features.is_bias)
+    weights: Weights = np.outer(bias, features.is_bias)
     point = point_at(xp.asarray(bias[:, None].repeat(count, 1)))
-    pull = direction = last_gradient = np.zeros_like(weights)  # `pull` is the penalty's gradient
+    pull = direction = last_gradient = 0 * weights  # `pull` is the penalty's gradient
     last_norm, gains = math.inf, [math.inf]
     for step in range(1, _MOST_STEPS + 1):
         curvatures = point.p if regress else point.p * (1 - point.p)
