@@ -1,5 +1,7 @@
 """Whether a text gives the expected answer."""
 
+from __future__ import annotations
+
 import math
 import numbers
 import re

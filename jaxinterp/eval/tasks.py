@@ -1,5 +1,7 @@
 """Prompts with their expected answers, generated or read from a file."""
 
+from __future__ import annotations
+
 import itertools
 import random
 import re

@@ -1,5 +1,7 @@
 """Split a text into sentences, without losing a character."""
 
+from __future__ import annotations
+
 import re
 
 from jaxinterp.errors import InputError

@@ -1,5 +1,7 @@
 """Draw how accuracy changes as each sentence of a reply is kept."""
 
+from __future__ import annotations
+
 import textwrap
 
 import numpy as np

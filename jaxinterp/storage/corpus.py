@@ -4,6 +4,8 @@ New rows are added to every file and reach the disk before `progress.json` is re
 them. Rows that it does not count are never read, so a process may die at any point.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import warnings
