@@ -70,6 +70,13 @@ def as_trained(values, probes):
     return train, (x - x.mean(0)) / scale, probes.weights.values * scale
 
 
+def test_a_large_offset_in_the_labels_changes_no_score():
+    values, y = correlated()
+    values = ji.named(values, "prompt", "embed")
+    near, far = (fit(values, y.astype(float) + offset, kind="regression") for offset in (0, 1e9))
+    np.testing.assert_allclose(far.score, near.score, atol=1e-4)
+
+
 def test_a_default_regression_probe_is_the_ridge_solution():
     values, y = correlated()
     probes = fit(ji.named(values, "prompt", "embed"), y, kind="regression")

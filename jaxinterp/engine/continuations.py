@@ -65,7 +65,7 @@ class GenerationOptions:
         if samples > 1 and not self.temperature:
             raise InputError(
                 f"At temperature=0 all {samples} samples would be the same. Give a temperature "
-                "such as 1.0, or leave out samples=."
+                "such as 1.0, or samples=1."
             )
 
     def decoding(self, vocab: int, finished: IsFinished) -> Decoding:

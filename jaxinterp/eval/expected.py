@@ -21,10 +21,13 @@ from jaxinterp.eval.values import Named, Numeral, read_value
 Expected = str | int | float | Fraction
 
 # These would parse: dates (which a spreadsheet makes of 1/2), an accountant's negative, a decimal
-# comma, and the marks of a missing value.
+# comma, the marks of a missing value, a range or score such as 10-20, and a day of a month.
 _NOT_AN_ANSWER = re.compile(
     r"\d{1,4}([-/])\d\d?\1\d{2,4}|\d\d?-[A-Z][a-z]{2}|[A-Z][a-z]{2}-\d\d|\([\d.]+\)"
     r"|\(\d+,(?:0\d\d|\d{3}\.\d\d)\)|-?0,\d+|-?\d+,0\d|(?i:n/a|nan|null)|NA"
+    r"|\d[\d.]* ?- ?\d[\d.]*(?: ?%| [a-z]{2,})?"
+    r"|\d\d?(?:st|nd|rd|th)? (?:of )?(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+    r"(?:r?uary|ch|il|e|y|ust|t|(?:t?em|o)ber)?"
 )
 
 

@@ -107,7 +107,8 @@ def grade(text: str, expected: Expected, pick: Pick = "last", *, tolerance: floa
         it, and the bool `correct`.
 
     Raises:
-        InputError: If `expected` is not mathematics, a choice or a few words.
+        InputError: If `expected` is not mathematics, a choice or a few words. A date such as
+            "15 April" and a range such as "10-20" are refused.
 
     Example:
         >>> ji.eval.grade(r"So it is \boxed{\sqrt{12}}, in 3 steps.", "2*sqrt(3)").correct

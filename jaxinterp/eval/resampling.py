@@ -87,7 +87,8 @@ def resample(
         - The kept sentences count as generated tokens, so an edit means the same at every k.
           `position="generated"` is the whole reply, and `position=-1` is the prompt's last token.
         - The reply is tokenized whole, also if you give a list of sentences. A token that lies
-          across two sentences belongs to the first.
+          across two sentences belongs to the first. If the model wrote the reply, these tokens can
+          differ from the ones that it generated.
     """
     from jaxinterp.engine.continuations import GenerationOptions, new_tokens
     from jaxinterp.interventions.edits import as_edits

@@ -54,7 +54,8 @@ class Settings:
             features.
         l2: The weight of the penalty. `l2` times half the squared weights is added to the loss,
             which is summed over prompts or tokens. The loss is the cross-entropy, or half the
-            squared error.
+            squared error. At 0, classes that can be separated have no optimum, so the score
+            depends on where training stops.
         control: Whether to train probes on shuffled labels too, which doubles the time.
         keep_weights: Give False to leave `weights` and `bias` out of the result.
         memory: The bytes of recorded values to hold at once. The probes in training may take as
@@ -268,7 +269,9 @@ def _train(
     else:
         trained = [_by_adam(x, y, task, settings, mesh) for y in ys]
     for (weights, bias), centre, spread in zip(trained, centres, spreads, strict=True):
-        yield weights * spread, bias * spread + centre
+        if task.classes is None:  # the labels' mean can dwarf what varies, as a timestamp's does
+            weights, bias = weights * spread, bias.astype(np.float64) * spread + centre
+        yield weights, bias
 
 
 def _to_optimum(
