@@ -16,6 +16,7 @@ from jaxinterp.circuits import wiring
 from jaxinterp.circuits.wiring import Edge
 from jaxinterp.errors import InputError
 from jaxinterp.files import versioned
+from jaxinterp.interventions.sites import is_whole
 
 FORMAT, VERSION = "jaxinterp.edge-circuit", 1
 
@@ -109,7 +110,7 @@ class EdgeCircuit:
             raise InputError("scores must have the axes sender and receiver: use attribute_edges.")
         values = scores.transpose("sender", "receiver").values
         count = int((~np.isnan(values)).sum())
-        if not isinstance(n, int | np.integer) or isinstance(n, bool) or not 0 <= n <= count:
+        if not is_whole(n, 0) or n > count:
             raise InputError(f"n is {n!r}, and {count:,} edges have a score. Give 0 to {count}.")
         largest = np.argsort(-np.abs(values), axis=None, kind="stable")[:n]  # NaN sorts last
         senders, receivers = (scores[axis].values.tolist() for axis in ("sender", "receiver"))

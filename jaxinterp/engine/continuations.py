@@ -20,6 +20,7 @@ from jaxinterp.interventions.arrays import NamedArray
 from jaxinterp.interventions.edits import Edit
 from jaxinterp.interventions.prompts import Batch, Prompts
 from jaxinterp.interventions.selections import Selection
+from jaxinterp.interventions.sites import is_whole
 from jaxinterp.loading.tokens import Codec
 from jaxinterp.nn.network import Network
 from jaxinterp.resolve.finished import Finished
@@ -60,7 +61,7 @@ class GenerationOptions:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
 
     def check_samples(self, samples: int) -> None:
-        if not isinstance(samples, int | np.integer) or isinstance(samples, bool) or samples < 1:
+        if not is_whole(samples, 1):
             raise InputError(f"samples={samples!r} must be a whole number, 1 or more.")
         if samples > 1 and not self.temperature:
             raise InputError(

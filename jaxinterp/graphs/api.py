@@ -20,6 +20,7 @@ from jaxinterp.graphs.freezing import freeze, frozen_bytes
 from jaxinterp.graphs.result import Graph, Origin
 from jaxinterp.graphs.search import choose_units
 from jaxinterp.interventions.prompts import Prompts, PromptsLike, as_prompts
+from jaxinterp.interventions.sites import is_whole
 from jaxinterp.lens.vocabulary import answer_ids
 from jaxinterp.model.api import Model, codec
 from jaxinterp.nn.outline import outline
@@ -91,7 +92,7 @@ def graph(
     outline(model.spec).require_parts("ji.circuits.graph", heads=True, neurons=True)
     if len(prompts) != 1:
         raise InputError(f"A graph explains one prompt, not {len(prompts)}. Draw one for each.")
-    if isinstance(max_nodes, bool) or not isinstance(max_nodes, int | np.integer) or max_nodes < 1:
+    if not is_whole(max_nodes, 1):
         raise InputError(f"max_nodes={max_nodes!r:.80} must be a whole number, 1 or more.")
     ids = coder.batch(prompts).ids(0)
     tokens = None if answers is None else _answer_tokens(model, prompts, answers)

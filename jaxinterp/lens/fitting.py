@@ -19,6 +19,7 @@ from jaxinterp.engine import costs, streaming
 from jaxinterp.engine.jobs import Job, open_job
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.prompts import PromptsLike
+from jaxinterp.interventions.sites import is_whole
 from jaxinterp.lens import formats
 from jaxinterp.lens.fitted import JacobianLens, weights_hash
 from jaxinterp.lens.jacobians import Jacobians
@@ -108,7 +109,7 @@ def jacobian(
     """
     outline(codec(model).spec).require_parts("ji.lens.jacobian")
     check_rule(rule)
-    if isinstance(skip, bool) or not isinstance(skip, int | np.integer) or skip < 0:
+    if not is_whole(skip, 0):
         raise InputError(f"skip={skip!r:.80} must be a number of tokens, 0 or more.")
     skip, layers, width = int(skip), model.spec.layers, model.spec.width
     if layers < 2:

@@ -11,6 +11,7 @@ import pandas as pd
 from jaxinterp.errors import InputError
 from jaxinterp.graphs.checking import Replay
 from jaxinterp.graphs.result import Graph
+from jaxinterp.interventions.sites import is_whole
 from jaxinterp.model.api import Model
 from jaxinterp.plot.tokens import visible
 from jaxinterp.plot.view import View
@@ -47,7 +48,7 @@ def graph(
     """
     if not isinstance(graph, Graph):
         raise InputError(f"Expected a graph from ji.circuits.graph, but got {graph!r:.80}.")
-    if isinstance(max_nodes, bool) or not isinstance(max_nodes, int | np.integer) or max_nodes < 1:
+    if not is_whole(max_nodes, 1):
         raise InputError(f"max_nodes={max_nodes!r:.80} must be a whole number, 1 or more.")
     first_logit = len(graph.nodes) - len(graph.answers)
     is_shown = np.arange(len(graph.nodes)) >= first_logit

@@ -12,6 +12,7 @@ from jaxinterp.engine.jobs import open_job
 from jaxinterp.errors import InputError
 from jaxinterp.interventions.edits import Edit
 from jaxinterp.interventions.prompts import PromptsLike
+from jaxinterp.interventions.sites import is_whole
 from jaxinterp.metrics import MetricLike
 from jaxinterp.model.api import Edits, Model
 from jaxinterp.nn.network import Network
@@ -151,7 +152,7 @@ def attribute(
     if rule == "relevance":
         outline(model.spec).require_parts("rule='relevance'")
     check_chunk(chunk)
-    if not isinstance(exact, int | np.integer) or isinstance(exact, bool) or exact < 0:
+    if not is_whole(exact, 0):
         raise InputError(f"exact={exact!r} must be a number of cells, 0 or more.")
     axis, problems = make_problems(model, prompts, edit, over, metric, background, bos, mesh)
     problem, share = joined(axis, problems), (0.2 if exact else 1) / len(problems)
